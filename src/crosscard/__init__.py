@@ -1,0 +1,56 @@
+"""Run an RL trainer and a vLLM server on different cards, and keep their weights equal."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from crosscard.errors import (
+    ChecksumError,
+    CrosscardError,
+    DeadlineError,
+    MismatchError,
+    PeerLostError,
+    ProtocolError,
+    ResourceError,
+    UsageError,
+)
+
+if TYPE_CHECKING:
+    from crosscard.integrations.trl import enable_trl
+    from crosscard.integrations.vllm.client import VLLMSync
+    from crosscard.sync.manifest import TensorSpec
+    from crosscard.sync.receiver import Receiver
+    from crosscard.sync.report import Report
+    from crosscard.sync.sender import Sender
+
+__all__ = [
+    "ChecksumError",
+    "CrosscardError",
+    "DeadlineError",
+    "MismatchError",
+    "PeerLostError",
+    "ProtocolError",
+    "Receiver",
+    "Report",
+    "ResourceError",
+    "Sender",
+    "TensorSpec",
+    "UsageError",
+    "VLLMSync",
+    "enable_trl",
+]
+
+# Loaded on first use, so that importing crosscard imports no torch.
+_HOMES = {
+    "Receiver": "sync.receiver",
+    "Report": "sync.report",
+    "Sender": "sync.sender",
+    "TensorSpec": "sync.manifest",
+    "VLLMSync": "integrations.vllm.client",
+    "enable_trl": "integrations.trl",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'crosscard' has no attribute {name!r}")
+    return getattr(import_module(f"crosscard.{_HOMES[name]}"), name)

@@ -1,0 +1,4 @@
+from crosscard.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,27 @@
+"""The `crosscard` command. Each command's module imports its work inside the command, to keep `--help` quick."""
+
+import sys
+
+import typer
+
+from crosscard.cli import bench, demo, devices, doctor, explain, run
+from crosscard.errors import CrosscardError
+from crosscard.text import printable
+
+app = typer.Typer(
+    help="Run an RL trainer and a vLLM server on different cards, and keep their weights equal.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for command in (run.run, demo.demo, bench.bench, devices.devices, doctor.doctor, explain.explain):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="crosscard")
+    except CrosscardError as error:
+        print(f"crosscard: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,1 @@
+"""Adapters that put the sync into vLLM, TRL and Ray."""

@@ -1,0 +1,1 @@
+"""Weight sync: a sender, its receivers, and the frames between them."""

@@ -1,0 +1,34 @@
+"""What one sync did."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Mode = Literal["dense", "delta"]
+Verified = Literal["weights", "transfer", "nothing"]
+
+
+@dataclass(frozen=True)
+class Report:
+    version: int
+    """Counts a sender's completed syncs, from 1."""
+    mode: Mode
+    """`delta` when any part of the model travelled as its changes alone."""
+    wire_bytes: int
+    """Frames and control messages between the sender and one receiver; the largest, where there are several."""
+    seconds: float
+    dense_bytes: int = 0
+    """The size of the weights in the receivers' dtypes."""
+    changed: float | None = None
+    """The share of 16-bit words that differ from the last version. None when nothing was compared."""
+    dense_reason: str | None = None
+    """Why `mode` is `dense`."""
+    verified: Verified = "nothing"
+    """What the checksum covered: the live `weights`, or only the `transfer` where a loader transforms them."""
+    repaired: tuple[str, ...] = ()
+    """Tensors that failed the checksum and were sent again."""
+    stages: dict[str, float] = field(default_factory=dict)
+    """Seconds spent in each stage. The sender's stages overlap the receiver's."""
+    paths: tuple[str, ...] = ()
+    """For each receiver, the transport and how each side reaches it, such as `shm (pinned to pinned)`."""
+    pause_seconds: float | None = None
+    """How long a vLLM server was paused."""
