@@ -1,0 +1,26 @@
+"""How commands show findings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from crosscard.text import printable
+
+if TYPE_CHECKING:
+    from crosscard.doctor.findings import Finding
+
+
+def print_findings(findings: Iterable[Finding], stderr: bool = False) -> None:
+    """Print each finding, and nothing when there is none."""
+    from rich.console import Console
+    from rich.text import Text
+
+    # Text objects are never read as markup. Soft wrapping keeps commands and evidence whole, for copying and grep.
+    console = Console(stderr=stderr, soft_wrap=True)
+    for found in findings:
+        console.print(Text.assemble((found.id, "bold red"), ": ", printable(found.cause)))
+        for evidence in found.evidence:
+            for line in printable(evidence).splitlines():
+                console.print(Text(f"  | {line}", style="dim"))
+        console.print(Text.assemble(("  Remedy: ", "bold"), printable(found.remedy)), end="\n\n")

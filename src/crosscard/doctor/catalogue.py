@@ -1,0 +1,148 @@
+"""Every finding's cause and remedy. docs/troubleshooting.md has an entry for each; ids are public and never change."""
+
+from typing import NamedTuple
+
+
+class Entry(NamedTuple):
+    cause: str
+    remedy: str
+
+
+CATALOGUE = {
+    "runtime-lib-clash": Entry(
+        "The process loaded oneAPI runtime libraries from two releases. Usually a system oneAPI shadows the one that "
+        "came with the torch wheel.",
+        "Start from a shell that has not sourced `setvars.sh`, and take /opt/intel/oneapi out of `LD_LIBRARY_PATH`. "
+        "`crosscard doctor` checks for the clash.",
+    ),
+    "bad-selector": Entry(
+        "`ONEAPI_DEVICE_SELECTOR` is malformed, so the SYCL runtime refuses it.",
+        "Write it as `level_zero:0` or `level_zero:0,1`, or unset it and let `crosscard run` place each role. "
+        "`crosscard devices` shows what a value selects.",
+    ),
+    "misleading-mask": Entry(
+        "A mask or selector does not select what it seems to.",
+        "List card numbers in rising order, such as `ZE_AFFINITY_MASK=0,1`, or unset it and let `crosscard run` "
+        "place each role. `crosscard devices` shows the index each card gets.",
+    ),
+    "no-device": Entry(
+        "The runtime sees no usable card.",
+        "Run `crosscard devices`, which gives the reason for each card it cannot see. The usual ones: the Level Zero "
+        "loader or GPU driver is not installed, the user is not in the `render` group, a container lacks "
+        "`--device /dev/dri`, or Resizable BAR is off.",
+    ),
+    "igpu-selected": Entry(
+        "The job is probably running on the integrated GPU instead of a discrete card.",
+        "Find the discrete card's number with `crosscard devices`, and pass it to `crosscard run` as "
+        "`--trainer-cards` or `--server-cards`, or set `ZE_AFFINITY_MASK` to it.",
+    ),
+    "suspect-driver": Entry(
+        "Compute runtime 25.44 to 26.18 can expose a bug in the xe driver of Linux before 7.1, which makes "
+        "allocations fail once a process sees two cards.",
+        "Move to compute runtime 26.22.38646.4 or later, or Linux 7.1 or later. Until then, show each process one "
+        "card with `crosscard run --layout mask`.",
+    ),
+    "driver-hang": Entry(
+        "The driver did not answer before the probe's deadline.",
+        "Look for a stuck or reset card with `sudo dmesg | crosscard explain -`. Stop whatever else uses the card, "
+        "reboot if it stays stuck, and run `crosscard doctor` again.",
+    ),
+    "driver-crash": Entry(
+        "The driver crashed the process that called it.",
+        "Install the Level Zero loader and the compute runtime from one release, and unset any debug variables. If "
+        "it persists, send the output of `crosscard doctor --report report.md` to the driver's maintainers.",
+    ),
+    "false-oom": Entry(
+        "An allocation failed as out of memory although the card has room for it. On Intel cards this happens when "
+        "a process sees two cards and the driver cannot map the memory for the second.",
+        "Show each process one card with `crosscard run --layout mask`, which syncs weights through shared memory. "
+        "`crosscard doctor` confirms the fault and tests the stopgaps. The lasting fix is Linux 7.1 or later, or "
+        "compute runtime 26.22.38646.4 or later.",
+    ),
+    "single-alloc-limit": Entry(
+        "One allocation of 4 GiB or more failed although the card has room. Some cards, such as the Arc A series, "
+        "limit the size of a single allocation.",
+        "Keep each tensor under 4 GiB: use a smaller batch or shorter sequences, a 16-bit dtype, or split the tensor. "
+        "`crosscard doctor` rules out the false out-of-memory fault, which looks similar.",
+    ),
+    "true-oom": Entry(
+        "The card has too little free memory for the request.",
+        "Ask for less: a smaller batch, shorter sequences, gradient checkpointing or LoRA; for vLLM, adjust "
+        "`--gpu-memory-utilization` or lower `--max-model-len`. If the trainer and the server share a card, give "
+        "each its own with `crosscard run`.",
+    ),
+    "host-ram-mirror": Entry(
+        "Host RAM fills in step with card memory. Compute runtime 26.09 and later can pin a host copy of each "
+        "allocation when a process sees two cards.",
+        "Show each process one card with `crosscard run --layout mask`, or `--layout worker-mask` for a server on "
+        "several cards. Otherwise use compute runtime 26.05, or Intel's debug keys "
+        "`NEOReadDebugKeys=1 EnableDeferBacking=0`, which Intel discourages in production.",
+    ),
+    "p2p-corruption": Entry(
+        "Copies from one card to another deliver wrong data. It has been seen with cards behind a PCIe switch.",
+        "Keep data off the card-to-card path: `crosscard run --layout mask --transport shm` syncs through host "
+        "memory and verifies the result. `crosscard doctor` compares peer copies. Distrust results of earlier runs "
+        "that used collectives.",
+    ),
+    "p2p-unavailable": Entry(
+        "One card cannot open another's memory, as the host has no working peer-to-peer path between them.",
+        "For weight sync, use `crosscard run --transport shm`, which needs none. For tensor parallelism, set "
+        "`CCL_SYCL_ALLREDUCE_SIMPLE_THRESHOLD`, `CCL_SYCL_REDUCE_SCATTER_SIMPLE_THRESHOLD` and "
+        "`CCL_SYCL_ALLGATHERV_SIMPLE_THRESHOLD` to 4294967296, and `CCL_SYCL_ALLTOALL_TMP_BUF=1`.",
+    ),
+    "device-lost": Entry(
+        "A card faulted or hung and the kernel reset it, so the work on it was lost.",
+        "Restart the job; reboot if `crosscard doctor` finds the card still stuck. If it happens during collectives, "
+        "set `CCL_ZE_CACHE_OPEN_IPC_HANDLES=0`. Newer GuC firmware has helped some users.",
+    ),
+    "ccl-ipc-exchange": Entry(
+        "oneCCL cannot pass memory handles between processes. That needs ptrace permission over the peer, or "
+        "/dev/dri/by-path.",
+        "In Docker, add `--cap-add SYS_PTRACE` and `-v /dev/dri/by-path:/dev/dri/by-path`. For weight sync, "
+        "`crosscard run --transport shm` needs neither.",
+    ),
+    "shm-too-small": Entry(
+        "/dev/shm is too small for the buffers that processes share. Docker's default is 64 MB.",
+        "Start the container with `--shm-size 8g` or `--ipc host`. The weight sync of `crosscard run` does not use "
+        "/dev/shm, but vLLM, collectives and data loaders do.",
+    ),
+    "mask-hides-peer": Entry(
+        "A mask hides a peer's card from a member of an XCCL group, which can hang the first collective.",
+        "Keep the masks and sync through shared memory with `crosscard run --layout mask --transport shm`, or leave "
+        "every card visible with `crosscard run --layout index`. `crosscard doctor` tests both.",
+    ),
+    "collective-failed": Entry(
+        "A broadcast between two cards failed, hung or delivered wrong data.",
+        "Sync weights without a collective: `crosscard run --layout mask --transport shm`. To pursue the fault, "
+        "attach the output of `crosscard doctor --report report.md` to a report for the collective library.",
+    ),
+    "sync-needs-cuda": Entry(
+        "TRL 1.11 and later sync weights through vLLM's NCCL engine, which works on CUDA cards only.",
+        "Call `crosscard.enable_trl()` before building the trainer, and start both sides with `crosscard run`.",
+    ),
+    "sync-same-device": Entry(
+        "Two members of one collective group, usually the trainer and the server, are on the same card.",
+        "Give each its own card: `crosscard run --trainer-cards 0 --server-cards 1` with your two commands.",
+    ),
+    "sync-stale-group": Entry(
+        "The server still holds the weight update of an earlier trainer, which ended without closing it.",
+        "Restart the server. With `crosscard.enable_trl()` and a server started by `crosscard run`, a restarted "
+        "trainer reconnects by itself.",
+    ),
+    "sync-name-mismatch": Entry(
+        "The server was sent a tensor name that its model does not have. Wrappers such as PEFT, FSDP and "
+        "torch.compile change names.",
+        "Serve the same model that you train. Merge adapters and strip wrapper prefixes before sending. Current TRL "
+        "does both, so upgrade it, call `crosscard.enable_trl()` and start with `crosscard run`.",
+    ),
+    "sync-failed": Entry(
+        "A small crosscard sync between two processes failed.",
+        "The evidence holds the error. If it does not name a fix, attach the output of "
+        "`crosscard doctor --report report.md` to a crosscard bug report.",
+    ),
+    "probe-failed": Entry(
+        "A probe failed in a way that matches no known fault.",
+        "The evidence holds the error. `crosscard doctor --report report.md` writes the versions and a minimal "
+        "reproduction for a bug report.",
+    ),
+}
