@@ -1,0 +1,67 @@
+import gzip
+import json
+import subprocess
+import sys
+
+import pytest
+
+from crosscard.doctor.explain import explain_lines, source
+from crosscard.errors import UsageError
+from tests.explain.cases import NO_XPU, oom
+
+
+def explain(*arguments, log=b""):
+    command = [sys.executable, "-m", "crosscard", "explain", *map(str, arguments)]
+    return subprocess.run(command, input=log, capture_output=True, timeout=60)
+
+
+def test_json_from_standard_input():
+    result = explain("-", "--json", log=oom("2.00 MiB").encode())
+    assert result.returncode == 0
+    (found,) = json.loads(result.stdout)["findings"]
+    assert list(found) == ["id", "cause", "remedy", "evidence"]
+    assert (found["id"], found["evidence"]) == ("false-oom", [oom("2.00 MiB").strip()])
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_log_text_stays_text(flags):
+    log = "\x1b]0;title\x07 \x9b2J \u202e [bold]x[/nope] :smile: " + NO_XPU
+    output = explain("-", *flags, log=log.encode()).stdout.decode()
+    assert "[bold]x[/nope] :smile:" in output
+    assert output.replace("\n", "").isprintable()
+
+
+def test_says_when_nothing_is_known():
+    assert explain("-", log=b"all well\n").stdout.startswith(b"No known failure")
+
+
+def test_missing_file_is_named(tmp_path):
+    result = explain(tmp_path / "gone.log")
+    assert result.returncode == 2
+    assert b"gone.log: No such file" in result.stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_encodings(tmp_path, encoding):
+    (tmp_path / "log").write_text("café\n" + oom("24.00 GiB"), encoding=encoding, newline="\r\n")
+    (found,) = explain_lines(source.read_log(str(tmp_path / "log")))
+    assert (found.id, found.evidence) == ("true-oom", (oom("24.00 GiB").strip(),))
+
+
+def test_compressed_log_is_refused(tmp_path):
+    (tmp_path / "log").write_bytes(gzip.compress(NO_XPU.encode()))
+    with pytest.raises(UsageError, match="zcat"):
+        list(source.read_log(str(tmp_path / "log")))
+
+
+def test_file_past_the_limit_is_refused_unread(tmp_path):
+    with open(tmp_path / "log", "wb") as file:
+        file.truncate(source.MAX_LOG_BYTES + 1)
+    with pytest.raises(UsageError, match="limit of 4 GiB"):
+        next(source.read_log(str(tmp_path / "log")))
+
+
+def test_endless_stream_is_refused(monkeypatch):
+    monkeypatch.setattr(source, "MAX_LOG_BYTES", 1 << 20)
+    with pytest.raises(UsageError, match="limit"):
+        list(source.read_log("/dev/zero"))

@@ -1,0 +1,123 @@
+import re
+import textwrap
+import tracemalloc
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from crosscard.doctor.catalogue import CATALOGUE
+from crosscard.doctor.explain import explain_lines
+from crosscard.doctor.explain.passages import BLOCK, flatten
+from crosscard.doctor.explain.signs import SIGNS
+from tests.explain.cases import BAR, BARE_OOM, CASES, MASK, NO_XPU, STEP, ids, oom
+
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=300)
+FILLER = "(APIServer pid=420) INFO 09-02 07:46:03 [loggers.py:1] Running: 0 reqs, Waiting: 0 reqs\n"
+PREFIXES = [
+    "",
+    "[server] ",
+    "trainer | ",
+    "[rank3]: ",
+    "vllm-1  | ",
+    "> ",
+    "│ ",
+    "2026-10-03T14:20:07.123456789Z ",
+    "Oct  3 14:20:07 box python3[811]: ",
+    "\x1b[36m(Trainer pid=77, ip=10.0.0.2)\x1b[0m ",
+    "[server] \x1b[1;36m(EngineCore_DP0 pid=731)\x1b[0;0m ERROR 04-09 10:02:18 [core.py:936] ",
+]
+
+
+@pytest.mark.parametrize(("text", "expected"), CASES, ids=lambda value: "+".join(value) if type(value) is list else "")
+def test_log_gives_its_findings(text, expected):
+    findings = explain_lines(text.splitlines())
+    assert [found.id for found in findings] == expected
+    for found in findings:
+        assert found.evidence
+        assert all(line in text for line in found.evidence)
+
+
+@seeded
+@given(
+    case=st.sampled_from(CASES),
+    prefix=st.sampled_from(PREFIXES),
+    width=st.integers(60, 200),
+    by_word=st.booleans(),
+    end=st.sampled_from(["\n", "\r\n", "\r", "\x1b[0m\n", "\n\n"]),
+)
+def test_prefixes_colour_and_wrapping_change_nothing(case, prefix, width, by_word, end):
+    text, expected = case
+    wrap = (lambda line: textwrap.wrap(line, width)) if by_word else re.compile(f".{{1,{width}}}").findall
+    assert ids("".join(prefix + piece + end for line in text.splitlines() for piece in wrap(line))) == expected
+
+
+@seeded
+@given(st.lists(st.text(max_size=20) | st.sampled_from([sign.phrase.decode() for sign in SIGNS]), max_size=12))
+def test_any_text_gives_well_formed_findings(pieces):
+    for found in explain_lines(["".join(pieces)]):
+        assert found.id in CATALOGUE
+        assert found.evidence
+
+
+@seeded
+@given(st.lists(st.text("0123456789.,-e ", max_size=30) | st.just("9" * 400), min_size=3, max_size=3))
+def test_any_figures_give_one_memory_finding(figures):
+    assert ids(oom(*(f"{figure} GiB" for figure in figures))) in (["false-oom"], ["true-oom"], ["single-alloc-limit"])
+
+
+@pytest.mark.parametrize("before", [1, 3, 5])
+def test_message_across_a_block_boundary(before):
+    pieces = textwrap.wrap(oom("24.00 GiB"), 30)
+    padding = "." * (BLOCK - sum(map(len, pieces[:before])))
+    (found,) = explain_lines([padding, *pieces, padding])
+    assert found.id == "true-oom"
+    assert "24.00 GiB" in " ".join(found.evidence)
+
+
+def test_work_long_after_a_warning_clears_it():
+    quiet = FILLER * (2 * BLOCK // len(FILLER))
+    assert ids(MASK + quiet) == ["mask-hides-peer"]
+    assert ids(MASK + quiet + STEP) == []
+
+
+def test_evidence_from_an_endless_line_is_short_and_holds_the_message():
+    (found,) = explain_lines(["a b " * BLOCK + NO_XPU.strip() + " c" * BLOCK])
+    (line,) = found.evidence
+    assert "No XPU devices" in line
+    assert len(line) <= 600
+
+
+def test_memory_does_not_grow_with_the_log():
+    def peak(blocks):
+        block = (FILLER * 20 + NO_XPU) * (BLOCK // len(FILLER) // 20)
+        tracemalloc.start()
+        try:
+            assert len(explain_lines(block + str(n) for n in range(blocks))) == 1
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(24) < 1.5 * peak(4)
+
+
+def test_no_pattern_has_an_unbounded_repeat():
+    """One would make the time quadratic on a log that repeats the start of a message."""
+    assert [sign.phrase for sign in SIGNS if re.search(rb"(?<!\\)[*+]|,\}", sign.pattern.pattern)] == []
+
+
+def test_every_sign_names_a_finding_and_is_tested():
+    flats = [flatten(text) for text, _ in CASES]
+    for sign in SIGNS:
+        if isinstance(sign.meaning, str):
+            assert sign.meaning in CATALOGUE
+            assert any(sign.pattern.search(flat) for flat in flats), sign.phrase
+
+
+def test_remedy_follows_the_reason_a_card_is_missing():
+    assert explain_lines([NO_XPU, BAR])[0].remedy.startswith("Turn on Resizable BAR")
+
+
+def test_an_error_without_figures_is_called_a_guess():
+    assert "probably" in explain_lines([BARE_OOM])[0].cause
+    assert "probably" not in explain_lines([oom("2.00 MiB")])[0].cause
