@@ -10,15 +10,16 @@ import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import Any, Literal
 
 from crosscard.errors import UsageError
 
 TIMEOUT_VARIABLE = "CROSSCARD_PROBE_TIMEOUT"
 _DEFAULT_TIMEOUT = 20.0
 _MAX_TIMEOUT = 3600.0
+_START_SECONDS = 20.0
 _OUTPUT_BYTES = 8192
 _ANSWER_BYTES = 1 << 20
 
@@ -59,29 +60,34 @@ def probe_timeout(env: Mapping[str, str]) -> float:
 
 
 def run_children(jobs: Sequence[Job], timeout: float, *, partners: bool = False) -> list[Outcome]:
-    """Runs `jobs` side by side. `partners` wait for each other, so the first failure stops the rest."""
-    deadline = time.monotonic() + timeout
+    """Runs `jobs` side by side, allowing `timeout` for each step they announce.
+
+    `partners` wait for each other, so the first failure stops the rest.
+    """
     with contextlib.ExitStack() as stack:
-        children = [_Child(job, stack) for job in jobs]
+        children = [_Child(job, timeout, stack) for job in jobs]
         outcomes: dict[int, Outcome] = {}
         while len(outcomes) < len(children):
-            late = time.monotonic() > deadline
-            failed = partners and any(outcome.status != "ok" for outcome in outcomes.values())
+            time.sleep(0.01)
+            stop = partners and any(outcome.status != "ok" for outcome in outcomes.values())
             for number, child in enumerate(children):
-                if number not in outcomes and (child.process.poll() is not None or late or failed):
-                    outcomes[number] = child.outcome("hang" if late else "stopped", timeout)
-            time.sleep(0.005)
+                if number not in outcomes and (outcome := child.poll(stop)):
+                    outcomes[number] = outcome
         return [outcomes[number] for number in range(len(children))]
 
 
 class _Child:
-    def __init__(self, job: Job, stack: contextlib.ExitStack) -> None:
+    def __init__(self, job: Job, timeout: float, stack: contextlib.ExitStack) -> None:
+        self._timeout = timeout
+        self._said: dict[str, Any] = {"step": "Python's start-up", "patience": max(1, _START_SECONDS / timeout)}
+        self._bytes_read = 0
+        self._heard_at = time.monotonic()
         # Files, not pipes: a chatty driver cannot fill one, and a stray grandchild cannot hold one open.
         self._answers = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         self._output = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         script = str(Path(__file__).with_name("child_main.py"))
         try:
-            self.process = subprocess.Popen(
+            self._process = subprocess.Popen(
                 [job.python, script, str(self._answers.fileno()), job.function, json.dumps(dict(job.arguments))],
                 env=job.env,
                 stdin=subprocess.DEVNULL,
@@ -94,31 +100,36 @@ class _Child:
             raise UsageError(f"Cannot start {job.python!r}: {error.strerror}. Name a Python interpreter.") from error
         stack.callback(self._kill)
 
-    def outcome(self, if_running: Literal["hang", "stopped"], timeout: float) -> Outcome:
-        code = self.process.poll()
-        said: dict[str, Any] = {}
-        for line in _tail(self._answers, _ANSWER_BYTES).splitlines():
-            with contextlib.suppress(ValueError, TypeError):  # The child may have died mid-line.
-                said.update(json.loads(line))
-        step, output = said.get("step", "start-up"), _tail(self._output, _OUTPUT_BYTES)
+    def poll(self, stop: bool) -> Outcome | None:
+        """The outcome, once there is one."""
+        code = self._process.poll()
+        self._listen()
+        said, step, allowed = self._said, self._said["step"], self._said["patience"] * self._timeout
         if "value" in said:
-            return Outcome("ok", said["value"], step, output=output)
-        if "error" in said:
-            return Outcome("error", None, step, said["error"], said["message"], output)
-        if code is None:
-            detail = f"no answer from {step} in {timeout:g} s" if if_running == "hang" else "its partner failed"
-            return Outcome(if_running, step=step, detail=detail, output=output)
-        how = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit status {code}"
-        return Outcome("crash", step=step, detail=f"died in {step} with {how}", output=output)
+            outcome = Outcome("ok", said["value"], step)
+        elif "error" in said:
+            outcome = Outcome("error", None, step, said["error"], said["message"])
+        elif code is not None:
+            how = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit status {code}"
+            outcome = Outcome("crash", step=step, detail=f"died in {step} with {how}")
+        elif time.monotonic() > self._heard_at + allowed:
+            outcome = Outcome("hang", step=step, detail=f"no answer from {step} in {allowed:g} s")
+        elif stop:
+            outcome = Outcome("stopped", step=step, detail="its partner failed")
+        else:
+            return None
+        start = max(0, os.fstat(self._output.fileno()).st_size - _OUTPUT_BYTES)
+        return replace(outcome, output=os.pread(self._output.fileno(), _OUTPUT_BYTES, start).decode(errors="replace"))
+
+    def _listen(self) -> None:
+        for line in os.pread(self._answers.fileno(), _ANSWER_BYTES, self._bytes_read).split(b"\n")[:-1]:
+            self._said.update(json.loads(line))
+            self._bytes_read += len(line) + 1
+            self._heard_at = time.monotonic()
 
     def _kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
+            os.killpg(self._process.pid, signal.SIGKILL)
         # A process stuck inside a kernel driver outlives SIGKILL. It must not take us with it.
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(2)
-
-
-def _tail(file: IO[bytes], limit: int) -> str:
-    size = os.fstat(file.fileno()).st_size
-    return os.pread(file.fileno(), limit, max(0, size - limit)).decode(errors="replace")
+            self._process.wait(2)

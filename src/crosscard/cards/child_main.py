@@ -12,9 +12,9 @@ import sys
 _PR_SET_PDEATHSIG = 1
 
 
-def step(name: str) -> None:
-    """Tells the parent what is about to be tried, so that it can say where a hang or a crash happened."""
-    _say(step=name)
+def step(name: str, patience: int = 1) -> None:
+    """Tells the parent what is about to be tried, and how many timeouts it may take before it counts as a hang."""
+    _say(step=name, patience=patience)
 
 
 def _say(**message: object) -> None:
@@ -43,7 +43,6 @@ def _main() -> None:
         _say(value=getattr(importlib.import_module(f"crosscard.{module}"), function)(**json.loads(sys.argv[3])))
     except Exception as error:
         _say(error=type(error).__name__, message=str(error)[:2000])
-    sys.stdout.flush()
     os._exit(0)  # Drivers can hang or crash in their exit handlers, after the answer is known.
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import os
 from ctypes import byref, c_uint32, c_void_p
 from typing import Any
 from uuid import UUID
@@ -9,6 +10,7 @@ from uuid import UUID
 from crosscard.cards import ze_types as ze
 from crosscard.cards.child_main import step
 
+_LOADER = "libze_loader.so.1"
 _INTEL = 0x8086
 _FIRST_DRIVER_VERSION = 0x01030000
 """Intel's `driverVersion` is this plus the build number."""
@@ -23,15 +25,12 @@ class LevelZeroError(Exception):
 
 class LevelZero:
     def __init__(self) -> None:
-        step("loading libze_loader.so.1")
-        self._library = ctypes.CDLL("libze_loader.so.1")
+        step(f"loading {_LOADER}")
+        self._library = ctypes.CDLL(_LOADER)
         self.call("zeInit", ze.ZE_INIT_FLAG_GPU_ONLY)
 
-    def has(self, function: str) -> bool:
-        return hasattr(self._library, function)
-
     def call(self, function: str, *arguments: object) -> None:
-        if not self.has(function):
+        if not hasattr(self._library, function):
             raise LevelZeroError(function, ze.Result.ZE_RESULT_ERROR_UNSUPPORTED_FEATURE)
         step(function)
         if code := getattr(self._library, function)(*arguments):
@@ -83,6 +82,27 @@ def list_devices() -> list[dict[str, Any]]:
                     tiles.append(fields | _describe(api, tile) | {"tile": api.properties(tile).subdeviceId})
             listed.append(fields | {"tiles": tiles})
     return listed
+
+
+def free_memory() -> dict[str, int]:
+    """Free bytes by PCI address; for a GPU of several tiles, those of the fullest."""
+    # Sysman starts in one of two ways, which exclude each other. Battlemage has only the newer, old loaders the older.
+    separate = hasattr(ctypes.CDLL(_LOADER), "zesInit")
+    os.environ["ZES_ENABLE_SYSMAN"] = "0" if separate else "1"
+    api = LevelZero()
+    devices = [device for _, found in api.gpus() for device in found]
+    if separate:
+        api.call("zesInit", 0)
+        devices = [device for driver in api.handles("zesDriverGet") for device in api.handles("zesDeviceGet", driver)]
+    free: dict[str, int] = {}
+    for device in devices:
+        pci = ze.zes_pci_properties_t()
+        api.call("zesDevicePciGetProperties", device, byref(pci))
+        for module in api.handles("zesDeviceEnumMemoryModules", device):
+            state = ze.zes_mem_state_t()
+            api.call("zesMemoryGetState", module, byref(state))
+            free[str(pci.address)] = min(state.free, free.get(str(pci.address), state.free))
+    return free
 
 
 def _build(api: LevelZero, driver: c_void_p) -> str | None:

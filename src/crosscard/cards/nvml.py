@@ -25,7 +25,7 @@ def list_devices() -> list[dict[str, Any]]:
         pci = _maybe(pynvml.nvmlDeviceGetPciInfo, gpu)
         shared = {
             "card": listed[-1]["card"] + 1 if listed else 0,
-            "pci": None if pci is None else f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0",
+            "pci": None if pci is None else _address(pci),
             "pcie_generation": _maybe(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, gpu) or None,
             "pcie_lanes": _maybe(pynvml.nvmlDeviceGetCurrPcieLinkWidth, gpu) or None,
             "driver_build": driver,
@@ -41,6 +41,14 @@ def list_devices() -> list[dict[str, Any]]:
     return listed
 
 
+def free_memory() -> dict[str, int]:
+    """Free bytes by PCI address."""
+    step("nvmlInit")
+    pynvml.nvmlInit()
+    gpus = [pynvml.nvmlDeviceGetHandleByIndex(number) for number in range(pynvml.nvmlDeviceGetCount())]
+    return {_address(pynvml.nvmlDeviceGetPciInfo(gpu)): pynvml.nvmlDeviceGetMemoryInfo(gpu).free for gpu in gpus}
+
+
 def cuda_order() -> list[str]:
     """The UUIDs of the GPUs that CUDA shows this process, in its order."""
     step("cuInit")
@@ -53,6 +61,10 @@ def cuda_order() -> list[str]:
             raise RuntimeError(f"CUDA error {code}")
         uuids.append(f"GPU-{UUID(bytes=uuid.raw)}")
     return uuids
+
+
+def _address(pci: Any) -> str:
+    return f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
 
 
 def _instances(gpu: object) -> list[Any]:
