@@ -1,2 +1,114 @@
-def run() -> None:
-    raise NotImplementedError
+"""`crosscard run`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from crosscard.errors import UsageError
+from crosscard.placement.names import Device, Layout, Transport
+from crosscard.text import printable
+
+if TYPE_CHECKING:
+    from crosscard.placement.plan import Plan
+
+
+def run(
+    server: Annotated[
+        list[str] | None, typer.Option(metavar="COMMAND", help="Such as 'vllm serve MODEL'. Repeat it for replicas.")
+    ] = None,
+    server_cards: Annotated[
+        list[str] | None, typer.Option(metavar="CARDS", help="Such as 1 or 2,3. Default: the lowest free cards.")
+    ] = None,
+    trainer: Annotated[str | None, typer.Option(metavar="COMMAND", help="Such as 'python train.py'.")] = None,
+    trainer_cards: Annotated[str | None, typer.Option(metavar="CARDS", help="Default: the lowest free card.")] = None,
+    device: Annotated[Device, typer.Option(help="The kind of card.")] = Device.AUTO,
+    layout: Annotated[Layout, typer.Option(help="How roles are put on their cards.")] = Layout.AUTO,
+    transport: Annotated[
+        Transport, typer.Option(envvar="CROSSCARD_TRANSPORT", help="How weights travel.")
+    ] = Transport.AUTO,
+    sync: Annotated[bool, typer.Option("--sync", help="Enable weight sync on a server that runs alone.")] = False,
+    server_url: Annotated[
+        str | None, typer.Option(metavar="URL", help="The server's URL, when no command shows it.")
+    ] = None,
+    no_probe: Annotated[bool, typer.Option("--no-probe", help="Start without testing the cards first.")] = False,
+    allow_debug_keys: Annotated[
+        bool, typer.Option("--allow-debug-keys", help="Let a remedy use Intel's driver debug keys.")
+    ] = False,
+    startup_timeout: Annotated[
+        float, typer.Option(min=0, metavar="SECONDS", help="For the server to become healthy.")
+    ] = 1800,
+    stop_timeout: Annotated[
+        float, typer.Option(min=0, metavar="SECONDS", help="For a role to end once asked, before it is killed.")
+    ] = 10,
+    freeze_timeout: Annotated[
+        float, typer.Option(min=0, metavar="SECONDS", help="For a role to stay stopped, before the run fails.")
+    ] = 60,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan. Probe and start nothing.")] = False,
+    json: Annotated[bool, typer.Option("--json", help="With --dry-run, print the plan as JSON.")] = False,
+) -> None:
+    """Run a trainer and a vLLM server on different cards."""
+    from crosscard.placement.host import inspect_host
+    from crosscard.placement.launch import launch
+    from crosscard.placement.plan import default_choice, plan
+    from crosscard.placement.request import read_request
+    from crosscard.placement.supervisor import Deadlines
+
+    if json and not dry_run:
+        raise UsageError("--json prints a plan, so it needs --dry-run.")
+    request = read_request(
+        trainer,
+        trainer_cards,
+        server or (),
+        server_cards or (),
+        layout=layout,
+        transport=transport,
+        sync=sync,
+        server_url=server_url,
+    )
+    host = inspect_host(request, device, dict(os.environ), dry_run)
+    _say(*host.notes)
+    choice = default_choice(request)
+    planned = plan(request, host, choice)
+    _say(f"{host.device}, layout {planned.layout}, transport {planned.transport}: {choice.reason}", *planned.notes)
+    if dry_run:
+        print(_as_json(planned) if json else _as_text(planned))
+        return
+
+    outcome = launch(planned, host.environ, Deadlines(startup_timeout, stop_timeout, freeze_timeout))
+    if outcome.last_output:
+        from crosscard.cli.output import print_findings
+        from crosscard.doctor.explain import explain_lines
+
+        print_findings(explain_lines(outcome.last_output), stderr=True)
+    raise typer.Exit(outcome.status)
+
+
+def _say(*lines: str) -> None:
+    for line in lines:
+        print(f"crosscard: {printable(line)}", file=sys.stderr)
+
+
+def _as_json(plan: Plan) -> str:
+    import json
+
+    roles = {name: {"cards": role.cards, "command": role.command, "env": role.env} for name, role in plan.roles.items()}
+    return json.dumps({"layout": plan.layout, "transport": plan.transport, "roles": roles}, indent=2)
+
+
+def _as_text(plan: Plan) -> str:
+    """Each role as a command that a shell would run alike."""
+    import shlex
+
+    from crosscard.placement.request import join_cards
+
+    blocks = []
+    for name, role in plan.roles.items():
+        removed = [f"-u {variable}" for variable, value in role.env.items() if value is None]
+        lines = [f"{variable}={shlex.quote(value)}" for variable, value in role.env.items() if value is not None]
+        lines = [*([f"env {' '.join(removed)}"] if removed else []), *lines, shlex.join(role.command)]
+        blocks.append(f"# {name}, on card(s) {join_cards(role.cards)}\n" + " \\\n  ".join(lines))
+    return printable("\n\n".join(blocks))

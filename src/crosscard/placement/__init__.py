@@ -1,0 +1,1 @@
+"""Puts each role on its cards: `request` reads what the user asked for, `plan` decides, and `launch` supervises."""

@@ -1,0 +1,91 @@
+"""Where a server listens: its URL, whether its port is free, and whether it is healthy."""
+
+import errno
+import http.client
+import ipaddress
+import socket
+import ssl
+from contextlib import closing
+from urllib.parse import urlsplit
+
+import msgspec
+
+from crosscard.errors import UsageError
+
+LOOPBACK = "127.0.0.1"
+_WILDCARDS = {"": LOOPBACK, "0.0.0.0": LOOPBACK, "::": "::1"}
+
+
+class Endpoint(msgspec.Struct, frozen=True):
+    """The host that a server binds, and its port."""
+
+    host: str
+    port: int
+    tls: bool = False
+
+    @classmethod
+    def from_url(cls, url: str) -> "Endpoint":
+        try:
+            parts = urlsplit(url if "://" in url else f"http://{url}")
+            if parts.scheme in ("http", "https") and parts.hostname and parts.path in ("", "/", "/v1", "/v1/"):
+                tls = parts.scheme == "https"
+                return cls(parts.hostname, parts.port or (443 if tls else 80), tls)
+        except ValueError:
+            pass
+        raise UsageError(f"{url!r} is not a server's URL. Write it like http://127.0.0.1:8000.")
+
+    @property
+    def client_host(self) -> str:
+        return _WILDCARDS.get(self.host, self.host)
+
+    @property
+    def url(self) -> str:
+        host = f"[{self.client_host}]" if ":" in self.client_host else self.client_host
+        return f"{'https' if self.tls else 'http'}://{host}:{self.port}"
+
+    @property
+    def on_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    def claim(self) -> socket.socket:
+        """Refuse a busy port. Other runs are refused it too, for as long as the returned socket is open.
+
+        vLLM listens only once its model has loaded, and until then the port looks free to a second run. The claim
+        is a name in the abstract namespace, which goes with its process.
+        """
+        claim = socket.socket(socket.AF_UNIX)
+        try:
+            claim.bind(f"\0crosscard-port-{self.port}")
+            with socket.socket(socket.AF_INET6 if ":" in self.host else socket.AF_INET) as trial:
+                trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # as vLLM does
+                trial.bind((self.host, self.port))
+        except OSError as error:
+            claim.close()
+            if error.errno == errno.EADDRINUSE:
+                raise UsageError(
+                    f"Port {self.port} on {self.host} is in use. Stop what holds it "
+                    f"(ss -ltnp 'sport = :{self.port}' names it), or give the server another --port."
+                ) from None
+            raise UsageError(
+                f"The server cannot listen on {self.host}, port {self.port}: {error.strerror}. "
+                "Check its --host and --port."
+            ) from None
+        return claim
+
+    def healthy(self) -> bool:
+        """Ask /health once, through no proxy. A server that has no such route counts once it answers."""
+        connection = http.client.HTTPConnection(self.client_host, self.port, timeout=1)
+        if self.tls:
+            # We send nothing and read only the status, and the certificate is seldom made out to loopback.
+            context = ssl.create_default_context()
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+            connection = http.client.HTTPSConnection(self.client_host, self.port, timeout=1, context=context)
+        try:
+            with closing(connection):
+                connection.request("GET", "/health")
+                return connection.getresponse().status in (200, 404)
+        except (OSError, http.client.HTTPException):
+            return False

@@ -1,0 +1,120 @@
+"""Runs a plan, and leaves nothing behind whichever process dies.
+
+No process can clean up after its own SIGKILL, so there are two. The launcher is the one that the user started. Its
+child, the supervisor, lives in a session of its own and runs the roles. Each stops the whole tree if the other goes.
+"""
+
+import multiprocessing
+import os
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing.connection import Connection
+
+import msgspec
+import psutil
+
+from crosscard.errors import UsageError
+from crosscard.placement import processes
+from crosscard.placement.console import Console
+from crosscard.placement.plan import Plan
+from crosscard.placement.supervisor import Deadlines, Outcome, Supervisor
+
+# What a supervisor may need past the stop deadline, to kill the roles and drain their output.
+_SUPERVISOR_SECONDS = 25.0
+_ECHO_SECONDS = 0.25
+
+
+def launch(plan: Plan, environ: Mapping[str, str], deadlines: Deadlines) -> Outcome:
+    """Run `plan` until a role ends or a signal comes. Call it from the main thread."""
+    _require_programs(plan, environ)
+    bystanders = set(processes.descendants())
+    processes.adopt_orphans()
+    ours, theirs = multiprocessing.Pipe()
+    supervisor = multiprocessing.get_context("fork").Process(
+        target=_supervise, args=(plan, environ, deadlines, theirs, ours)
+    )
+
+    def tree() -> list[psutil.Process]:
+        return [process for process in processes.descendants() if process not in bystanders]
+
+    with ours, _forwarding_signals(ours) as signals:
+        # The supervisor inherits the claims and we drop ours, so a frozen launcher holds no port.
+        with theirs, ExitStack() as claims:
+            for role in plan.roles.values():
+                if role.endpoint:
+                    claims.enter_context(role.endpoint.claim())
+            if plan.folder:
+                os.mkdir(plan.folder, 0o700)
+            sys.stdout.flush()
+            supervisor.start()
+        try:
+            return _await_outcome(ours, signals, deadlines.stop + _SUPERVISOR_SECONDS)
+        finally:
+            deadline = time.monotonic() + min(deadlines.stop, 3)
+            processes.stop_tree(tree, lambda: time.monotonic() < deadline)
+            supervisor.join(1)
+            _remove_folder(plan)
+
+
+def _require_programs(plan: Plan, environ: Mapping[str, str]) -> None:
+    """Find a mistyped trainer now, and not after the server has spent minutes loading."""
+    for name, role in plan.roles.items():
+        program = role.command[0]
+        if shutil.which(program, path=role.environment(environ).get("PATH", os.defpath)) is None:
+            raise UsageError(
+                f"Cannot start {name}: {program!r} is not an executable file, here or on PATH. Activate its "
+                "environment or give its full path; for a script, put its interpreter first."
+            )
+
+
+@contextmanager
+def _forwarding_signals(supervisor: Connection) -> Iterator[list[float]]:
+    """Pass signals on to the supervisor, and yield the times at which they came."""
+    times: list[float] = []
+
+    def forward(number: int, _: object) -> None:
+        # Wrappers such as `uv run` and `timeout` repeat one Ctrl-C, and a second one means "kill now".
+        if times and time.monotonic() < times[-1] + _ECHO_SECONDS:
+            return
+        times.append(time.monotonic())
+        with suppress(OSError):
+            supervisor.send_bytes(bytes([number]))
+
+    numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+        numbers.append(signal.SIGHUP)
+    earlier = {number: signal.signal(number, forward) for number in numbers}
+    try:
+        yield times
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+
+def _await_outcome(supervisor: Connection, signals: list[float], patience: float) -> Outcome:
+    with suppress(EOFError, OSError):
+        while not signals or time.monotonic() < signals[0] + patience:
+            if supervisor.poll(1):
+                return msgspec.json.decode(supervisor.recv_bytes(), type=Outcome)
+    Console().say("the supervisor process was killed or frozen; stopping")
+    return Outcome(1)
+
+
+def _supervise(
+    plan: Plan, environ: Mapping[str, str], deadlines: Deadlines, launcher: Connection, other_end: Connection
+) -> None:
+    other_end.close()  # so that the launcher's death reads as the end of the pipe
+    os.setsid()
+    outcome = Supervisor(plan, environ, deadlines, launcher).run()
+    _remove_folder(plan)
+    with suppress(OSError):
+        launcher.send_bytes(msgspec.json.encode(outcome))
+
+
+def _remove_folder(plan: Plan) -> None:
+    if plan.folder:
+        shutil.rmtree(plan.folder, ignore_errors=True)

@@ -1,0 +1,113 @@
+"""The variables that put a role on its cards under each layout, and the placements that a layout cannot express."""
+
+from crosscard.cards import Inventory, nvidia
+from crosscard.cards.mask import MASK
+from crosscard.cards.selector import SELECTOR
+from crosscard.errors import UsageError
+from crosscard.placement.host import Host
+from crosscard.placement.names import Layout
+from crosscard.placement.request import TRAINER, Request, Role, join_cards
+from crosscard.placement.vllm_install import VllmInstall
+
+OFFSET = "VLLM_XPU_DEVICE_OFFSET"
+WORKER_MASKS = "CROSSCARD_WORKER_MASKS"
+TRAINER_CARDS = "CROSSCARD_TRAINER_CARDS"
+_SELECTING = (OFFSET, WORKER_MASKS, TRAINER_CARDS)
+_USE_MASK = "Use --layout mask"
+
+
+def require_cards(request: Request, host: Host) -> None:
+    """Refuse cards that the environment does not show, and servers with more workers than cards."""
+    if host.inventory is None:
+        return
+    count = len(host.inventory.visible)
+    for role in request.roles:
+        if role.cards[-1] >= count:
+            masks = (MASK, SELECTOR) if host.inventory.device == "xpu" else (nvidia.VISIBLE,)
+            within = " and ".join(f"{name}={host.environ[name]}" for name in masks if name in host.environ)
+            raise UsageError(
+                f"{role.name} asks for card {role.cards[-1]}, but there are {count} {host.device} card(s)"
+                f"{within and ' within ' + within}, counted from 0. `crosscard devices` lists them."
+            )
+        if role.vllm and role.vllm.workers > len(role.cards):
+            raise UsageError(
+                f"{role.name} starts {role.vllm.workers} workers, but has {len(role.cards)} card(s): "
+                f"{join_cards(role.cards)}. Name more in --server-cards, or lower its parallel sizes."
+            )
+
+
+def place(role: Role, layout: Layout, host: Host) -> dict[str, str | None]:
+    """The changes to the environment that put `role` on its cards."""
+    if layout == Layout.INDEX:
+        _require_indexable(role)
+    if host.inventory is None:
+        return dict(host.hide_cards)
+    if layout == Layout.INDEX:
+        changes = _by_index(role, host.inventory, host.vllm.get(role.name))
+    elif layout == Layout.WORKER_MASK:
+        changes = _by_worker_mask(role, host.inventory)
+    else:
+        changes = host.inventory.show(role.cards)
+    _refuse_own_placement(role, changes)
+    # One left in the shell from an earlier run would move the role off its cards.
+    return {name: None for name in _SELECTING if name in host.environ} | changes
+
+
+def _require_indexable(role: Role) -> None:
+    first = 0 if role.name == TRAINER else role.cards[0]
+    if role.cards != tuple(range(first, first + len(role.cards))):
+        rule = "start at index 0, with no gap" if role.name == TRAINER else "be consecutive"
+        raise UsageError(
+            f"Under layout index, the cards of {role.name} must {rule}, but they are {join_cards(role.cards)}. "
+            f"{_USE_MASK}, or choose other cards."
+        )
+
+
+def _by_index(role: Role, inventory: Inventory, install: VllmInstall | None) -> dict[str, str | None]:
+    together = len(inventory.together)
+    if role.cards[-1] >= together:
+        raise UsageError(
+            f"Under layout index, {role.name} cannot reach card {role.cards[-1]}: torch uses one product family, "
+            f"which here is the first {together} card(s). {_USE_MASK}."
+        )
+    if role.name == TRAINER:
+        return {TRAINER_CARDS: str(len(role.cards))}
+    if inventory.device == "cuda":
+        # CUDA's mask reorders, so any server can see every card and still find its own first.
+        return inventory.show([*role.cards, *(card for card in range(together) if card not in role.cards)])
+    if role.vllm and role.cards[0] > 0:
+        if role.vllm.uses_ray:
+            raise UsageError(f"Under layout index, {role.name} cannot use Ray, which picks cards itself. {_USE_MASK}.")
+        if install and install.release <= (0, 14) and role.vllm.number("data-parallel-size", 1) > 1:
+            raise UsageError(
+                f"vLLM {install.version} masks each data-parallel engine itself, which layout index cannot undo. "
+                f"{_USE_MASK}."
+            )
+    return {OFFSET: str(role.cards[0])}
+
+
+def _by_worker_mask(role: Role, inventory: Inventory) -> dict[str, str | None]:
+    if inventory.device != "xpu":
+        raise UsageError(f"Layout worker-mask is for Intel cards, and these are {inventory.device}. {_USE_MASK}.")
+    if role.name == TRAINER or len(role.cards) == 1:
+        return inventory.show(role.cards)
+    if role.vllm and role.vllm.uses_ray:
+        raise UsageError(f"Layout worker-mask cannot mask Ray's workers. {_USE_MASK}, or drop Ray from {role.name}.")
+    # vLLM's front end starts the driver too, so it gets one card, like the workers.
+    masks = join_cards([inventory.visible[card].mask_entry for card in role.cards])
+    return inventory.show(role.cards[:1]) | {WORKER_MASKS: masks}
+
+
+def _refuse_own_placement(role: Role, changes: dict[str, str | None]) -> None:
+    option = "--trainer-cards" if role.name == TRAINER else "--server-cards"
+    if role.vllm and "device-ids" in role.vllm.flags:
+        raise UsageError(f"The command of {role.name} has --device-ids. Drop it, and name the cards with {option}.")
+    for name in (MASK, SELECTOR, nvidia.VISIBLE, *_SELECTING):
+        value = role.command.env.get(name)
+        harmless = name == SELECTOR and value in ("level_zero:gpu", "level_zero:*") and name not in changes
+        if name in role.command.env and not harmless and (name not in changes or changes[name] != value):
+            raise UsageError(
+                f"The command of {role.name} sets {name}={value or ''}, which would move it off card(s) "
+                f"{join_cards(role.cards)}. Drop that and use {option}, or set it in front of `crosscard run`, "
+                "so that cards are counted within it."
+            )

@@ -1,0 +1,124 @@
+"""What the user asked for, read and checked, with nothing decided yet."""
+
+import itertools
+import re
+from collections.abc import Sequence
+
+import msgspec
+
+from crosscard.errors import UsageError
+from crosscard.placement.command import Command, parse_command
+from crosscard.placement.endpoint import Endpoint
+from crosscard.placement.names import Layout, Transport
+from crosscard.placement.vllm_command import VllmCommand, read_vllm_command
+
+TRAINER = "trainer"
+SERVER = "server"
+
+
+class Role(msgspec.Struct, frozen=True):
+    """`cards` ascend, and count within what the environment shows. `vllm` is set when the command starts vLLM."""
+
+    name: str
+    command: Command
+    cards: tuple[int, ...]
+    vllm: VllmCommand | None = None
+
+
+class Request(msgspec.Struct, frozen=True):
+    """`sync` asks for weight sync on servers that run alone. `server_url` is for a command that does not show it."""
+
+    trainer: Role | None
+    servers: tuple[Role, ...]
+    layout: Layout = Layout.AUTO
+    transport: Transport = Transport.AUTO
+    sync: bool = False
+    server_url: Endpoint | None = None
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        return (*self.servers, self.trainer) if self.trainer else self.servers
+
+
+def read_request(
+    trainer: str | None = None,
+    trainer_cards: str | None = None,
+    servers: Sequence[str] = (),
+    server_cards: Sequence[str] = (),
+    *,
+    layout: Layout = Layout.AUTO,
+    transport: Transport = Transport.AUTO,
+    sync: bool = False,
+    server_url: str | None = None,
+) -> Request:
+    """Read the options of `crosscard run`. A role with no cards named takes the lowest free ones, trainer first."""
+    if trainer is None and not servers:
+        raise UsageError("Nothing to run. Give --server 'vllm serve MODEL', --trainer 'python train.py', or both.")
+    if trainer is None and trainer_cards is not None:
+        raise UsageError(
+            f"--trainer-cards {trainer_cards} came with no --trainer. Give the command, or drop the cards."
+        )
+    if server_cards and len(server_cards) != len(servers):
+        raise UsageError(
+            f"Got {len(servers)} --server and {len(server_cards)} --server-cards. Give one --server-cards for each "
+            "server, with a comma between its cards: --server-cards 1,2."
+        )
+    if server_url is not None and len(servers) > 1:
+        raise UsageError("--server-url names one server. With several, give each command its own --port.")
+
+    roles = []
+    if trainer is not None:
+        roles.append(Role(TRAINER, parse_command(trainer), _parse_cards("--trainer-cards", trainer_cards)))
+    for number, (text, cards) in enumerate(itertools.zip_longest(servers, server_cards), start=1):
+        command = parse_command(text)
+        name = SERVER if number == 1 else f"{SERVER}{number}"
+        roles.append(Role(name, command, _parse_cards("--server-cards", cards), read_vllm_command(command.argv)))
+    _refuse_overlap(roles)
+    roles = _fill_cards(roles)
+    return Request(
+        trainer=roles.pop(0) if trainer is not None else None,
+        servers=tuple(roles),
+        layout=layout,
+        transport=transport,
+        sync=sync,
+        server_url=None if server_url is None else Endpoint.from_url(server_url),
+    )
+
+
+def _parse_cards(option: str, text: str | None) -> tuple[int, ...]:
+    if text is None:
+        return ()
+    cards: list[int] = []
+    for entry in re.split(r"\s*,\s*|\s+", text.strip().removesuffix(",")):
+        span = re.fullmatch(r"([0-9]{1,3})(?:-([0-9]{1,3}))?", entry)
+        if span is None or int(span[2] or span[1]) < int(span[1]):
+            raise UsageError(f"{option} is {text!r}. Give card numbers from 0 to 999, such as 1, 2,3 or 0-3.")
+        cards += range(int(span[1]), int(span[2] or span[1]) + 1)
+        if len(set(cards)) < len(cards):
+            raise UsageError(f"{option} {text} names a card twice. Name each once.")
+    return tuple(sorted(cards))
+
+
+def _refuse_overlap(roles: Sequence[Role]) -> None:
+    for first, second in itertools.combinations(roles, 2):
+        if shared := sorted(set(first.cards) & set(second.cards)):
+            raise UsageError(
+                f"The cards of {first.name} and {second.name} overlap: both have card {join_cards(shared)}. "
+                "Give each role cards of its own; `crosscard devices` lists them."
+            )
+
+
+def _fill_cards(roles: Sequence[Role]) -> list[Role]:
+    taken = {card for role in roles for card in role.cards}
+    free = (card for card in itertools.count() if card not in taken)
+    filled = []
+    for role in roles:
+        wanted = min(max(role.vllm.workers, 1), 1000) if role.vllm else 1
+        filled.append(
+            role if role.cards else msgspec.structs.replace(role, cards=tuple(itertools.islice(free, wanted)))
+        )
+    return filled
+
+
+def join_cards(cards: Sequence[object]) -> str:
+    return ",".join(map(str, cards))

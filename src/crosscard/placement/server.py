@@ -1,0 +1,103 @@
+"""The flags and variables that a server needs for weight sync and for TRL. What the user gave is kept."""
+
+from collections.abc import Mapping
+
+import msgspec
+
+from crosscard.errors import UsageError
+from crosscard.placement.endpoint import LOOPBACK, Endpoint
+from crosscard.placement.names import Device
+from crosscard.placement.request import Role
+from crosscard.placement.vllm_command import VllmCommand, read_flags
+from crosscard.placement.vllm_install import VllmInstall
+
+BACKEND = "crosscard"
+EXTENSION = "crosscard.integrations.vllm.extension.WorkerExtension"
+DEFAULT_PORT = 8000
+
+
+class Additions(msgspec.Struct):
+    """What to add to a role's command, and what to tell the user about it."""
+
+    flags: list[str] = []
+    env: dict[str, str | None] = {}
+    notes: list[str] = []
+
+
+def asks_for_sync(vllm: VllmCommand) -> bool:
+    return vllm.transfer_backend == BACKEND or vllm.flags.get("worker-extension-cls") == EXTENSION
+
+
+def named_port(role: Role) -> int | None:
+    if role.vllm is None:
+        text = read_flags(role.command.argv).get("port", "")
+        return int(text) if text.isdecimal() and len(text) <= 5 and 0 < int(text) < 65536 else None
+    if "port" not in role.vllm.flags:
+        return None
+    port = role.vllm.number("port", DEFAULT_PORT)
+    if port > 65535:
+        raise UsageError(f"The server's --port is {port}. Give one from 1 to 65535.")
+    return port
+
+
+def listen(role: Role, port: int, additions: Additions) -> Endpoint | None:
+    """Where the server will listen, or None when it has no TCP port that we know of."""
+    if role.vllm is None:
+        return Endpoint(read_flags(role.command.argv).get("host", LOOPBACK), port) if named_port(role) else None
+    flags = role.vllm.flags
+    if flags.keys() & {"headless", "uds", "grpc"}:
+        return None
+    if "host" not in flags:
+        additions.flags += ["--host", LOOPBACK]
+    if "port" not in flags and port != DEFAULT_PORT:
+        additions.flags += ["--port", str(port)]
+    return Endpoint(flags.get("host", LOOPBACK), port, tls="ssl-certfile" in flags)
+
+
+def enable_sync(vllm: VllmCommand, install: VllmInstall | None, device: Device, additions: Additions) -> None:
+    if not asks_for_sync(vllm):
+        _add_receiver(vllm, install, device, additions)
+    release = install.release if install else ()
+    # From 0.34, a limit of -1 reserves card memory for the whole vocabulary's log-probabilities. TRL asks for 100.
+    wanted = {"logprobs-mode": "processed_logprobs", "max-logprobs": "100" if release >= (0, 34) else "-1"}
+    for flag, value in wanted.items():
+        if flag not in vllm.flags:
+            additions.flags += [f"--{flag}", value]
+    if (mode := vllm.flags.get("logprobs-mode", "processed_logprobs")) != "processed_logprobs":
+        additions.notes.append(f"keeping --logprobs-mode {mode}, though TRL expects processed_logprobs")
+    # TRL sends multimodal prompts to the routes that this switch adds.
+    if release >= (0, 30) and not vllm.flags.keys() & {"enable-scale-out", "no-enable-scale-out"}:
+        additions.flags.append("--enable-scale-out")
+
+
+def _add_receiver(vllm: VllmCommand, install: VllmInstall | None, device: Device, additions: Additions) -> None:
+    if (backend := vllm.transfer_backend) is not None:
+        if backend == "nccl" and device != Device.CUDA:
+            raise UsageError(
+                f"The server's --weight-transfer-config names the backend 'nccl', which cannot run on {device}. "
+                "Leave the flag out, and crosscard adds its own backend."
+            )
+        additions.notes.append(f"keeping the weight-transfer backend {backend!r}, so crosscard will not sync weights")
+    elif install is None or install.has_transfer_api:
+        additions.flags += ["--weight-transfer-config", f'{{"backend": "{BACKEND}"}}']
+    elif extension := vllm.flags.get("worker-extension-cls"):
+        raise UsageError(
+            f"vLLM {install.version} syncs through --worker-extension-cls {EXTENSION}, and takes only one such "
+            f"class, but the command names {extension}. Drop that flag, or use a newer vLLM."
+        )
+    else:
+        additions.flags += ["--worker-extension-cls", EXTENSION]
+
+
+def require_plugin(name: str, install: VllmInstall | None, environ: Mapping[str, str], additions: Additions) -> None:
+    """Without the plugin, vLLM would ignore its placement and load the model onto the trainer's card."""
+    if install is None:
+        additions.notes.append(f"cannot see which vLLM {name} runs; assuming a recent one, with crosscard beside it")
+    elif not install.has_plugin:
+        raise UsageError(
+            f"{name} runs vLLM {install.version} from an environment that lacks crosscard, whose plugin it needs. "
+            "Install crosscard there too; that changes neither torch nor vLLM."
+        )
+    allowed = environ.get("VLLM_PLUGINS")
+    if allowed is not None and BACKEND not in allowed.split(","):
+        additions.env["VLLM_PLUGINS"] = f"{allowed},{BACKEND}".lstrip(",")

@@ -1,0 +1,78 @@
+"""Finds out which vLLM a server command will run, since that may be in another environment."""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from crosscard.placement.vllm_command import is_python
+
+_QUERY_SECONDS = 60
+_RUNNERS = ("uv", "conda", "mamba", "micromamba", "poetry", "pdm", "pixi", "pipenv", "hatch")
+# Prefixes that leave PATH as it is. Behind any other, such as docker or ssh, the program is not ours to find.
+_TRANSPARENT = ("nice", "ionice", "numactl", "taskset", "stdbuf", "nohup", "timeout", "time")
+# Imports nothing of vLLM's, which takes seconds and touches the cards.
+_QUERY = """
+import importlib.metadata as metadata, importlib.util, json, os
+folder = importlib.util.find_spec("vllm").submodule_search_locations[0]
+entries = [entry for dist in metadata.distributions() for entry in dist.entry_points]
+print(json.dumps({
+    "version": metadata.version("vllm"),
+    "has_transfer_api": os.path.isdir(os.path.join(folder, "distributed", "weight_transfer")),
+    "has_plugin": any((entry.group, entry.name) == ("vllm.general_plugins", "crosscard") for entry in entries),
+}))
+"""
+
+
+class VllmInstall(msgspec.Struct, frozen=True):
+    version: str
+    has_transfer_api: bool
+    has_plugin: bool
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        return tuple(int(part) for part in re.findall(r"[0-9]+", self.version)[:2])
+
+
+def find_vllm(argv: Sequence[str], program: int, environ: Mapping[str, str], use_runner: bool) -> VllmInstall | None:
+    """Ask the interpreter behind `argv[program]`, or return None when it cannot be found or has no vLLM.
+
+    A runner such as `uv run` may install packages, so it is called only when `use_runner`.
+    """
+    prefix, name = argv[:program], argv[program]
+    python: list[str] | None = None
+    if not prefix or os.path.basename(prefix[0]) in _TRANSPARENT:
+        python = _interpreter(name, environ)
+    elif use_runner and os.path.basename(prefix[0]) in _RUNNERS and "run" in prefix:
+        python = [*prefix, name if is_python(name) else "python"]
+    if python is None:
+        return None
+    try:
+        answer = subprocess.run(
+            [*python, "-c", _QUERY], env=environ, stdin=subprocess.DEVNULL, capture_output=True, timeout=_QUERY_SECONDS
+        )
+        return msgspec.json.decode(answer.stdout.strip().rpartition(b"\n")[2], type=VllmInstall)
+    except (OSError, subprocess.TimeoutExpired, msgspec.MsgspecError):
+        return None
+
+
+def _interpreter(program: str, environ: Mapping[str, str]) -> list[str] | None:
+    path = shutil.which(program, path=environ.get("PATH", os.defpath))
+    if path is None:
+        return None
+    if is_python(path):
+        return [path]
+    try:
+        with open(path, "rb") as script:
+            first_line = os.fsdecode(script.readline(4096))
+    except OSError:
+        return None
+    words = first_line[2:].split() if first_line.startswith("#!") else []
+    if any(map(is_python, words)):
+        return words
+    # pyenv's shims, and pip's scripts under a long path, are shell scripts that lie beside their interpreter.
+    beside = shutil.which("python3", path=os.path.dirname(path))
+    return [beside] if beside else None
