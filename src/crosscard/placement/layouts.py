@@ -75,6 +75,8 @@ def _by_index(role: Role, inventory: Inventory, install: VllmInstall | None) -> 
     if inventory.device == "cuda":
         # CUDA's mask reorders, so any server can see every card and still find its own first.
         return inventory.show([*role.cards, *(card for card in range(together) if card not in role.cards)])
+    if role.vllm and role.vllm.number("data-parallel-rank", 0, least=0) > 0:
+        raise UsageError(f"Under layout index, --data-parallel-rank would move {role.name} off its cards. {_USE_MASK}.")
     if role.vllm and role.cards[0] > 0:
         if role.vllm.uses_ray:
             raise UsageError(f"Under layout index, {role.name} cannot use Ray, which picks cards itself. {_USE_MASK}.")

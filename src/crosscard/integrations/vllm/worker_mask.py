@@ -1,0 +1,111 @@
+"""`CROSSCARD_WORKER_MASKS`: each vLLM worker starts under a `ZE_AFFINITY_MASK` of its own, and binds `xpu:0`.
+
+The variable lists one mask entry for each worker on this host. The driver reads a mask once, before a worker's plugins
+load, so the parent sets it while it spawns the worker.
+"""
+
+import contextlib
+import copy
+import functools
+import os
+from collections.abc import Callable, Mapping
+from multiprocessing.context import SpawnContext, SpawnProcess
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+from crosscard.errors import UsageError
+from crosscard.integrations.vllm.after_import import after_import
+
+VARIABLE = "CROSSCARD_WORKER_MASKS"
+_MASK = "ZE_AFFINITY_MASK"
+
+
+def install() -> None:
+    if not os.environ.get(VARIABLE):
+        return
+    from vllm import envs
+
+    if VARIABLE in envs.environment_variables:
+        return
+    # Listing it keys the compile cache. Code compiled without masks names xpu:1, which no worker has here.
+    envs.environment_variables[VARIABLE] = lambda: True
+    after_import("vllm.v1.engine.utils", _patch_spawner)
+    after_import("vllm.v1.executor.multiproc_executor", _patch_spawner)
+    after_import("vllm.v1.worker.xpu_worker", _patch_worker)
+
+
+class _MaskedProcess(SpawnProcess):
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._masks = _masks_for(arguments.get("kwargs") or {})
+
+    def start(self) -> None:
+        with mock.patch.dict(os.environ, self._masks):
+            super().start()
+
+
+class _MaskingContext(SpawnContext):
+    """Always spawns, as a forked child would inherit its parent's view of the cards."""
+
+    Process = _MaskedProcess
+
+
+def _masks_for(arguments: Mapping[str, Any]) -> dict[str, str]:
+    """An engine gets its share of the list, and runs a lone worker in its own process. A worker gets its entry."""
+    if "local_dp_rank" in arguments:
+        size = arguments["vllm_config"].parallel_config.local_world_size
+        first = arguments["local_dp_rank"] * size
+    elif "local_rank" in arguments:
+        first, size = arguments["local_rank"], 1
+    else:
+        return {}
+    entries = os.environ[VARIABLE].replace(",", " ").split()
+    if len(entries) < first + size or len(set(entries)) < len(entries):
+        raise UsageError(
+            f"{VARIABLE}={os.environ[VARIABLE]} names {len(set(entries))} card(s), and the server needs at least "
+            f"{max(first + size, len(entries))}. List a different card for each worker."
+        )
+    return {_MASK: entries[first], VARIABLE: ",".join(entries[first : first + size])}
+
+
+def _patch_spawner(module: Any) -> None:
+    module.get_mp_context = _MaskingContext
+    if hasattr(module, "set_device_control_env_var"):
+        # vLLM 0.14 cuts each engine's mask from the front end's, which here holds a single card.
+        module.set_device_control_env_var = lambda *_: contextlib.nullcontext()
+
+
+def _patch_worker(module: ModuleType) -> None:
+    init_device: Callable[[Any], None] = module.XPUWorker.init_device
+
+    @functools.wraps(init_device)
+    def init_only_device(worker: Any) -> None:
+        parallel = worker.parallel_config
+        _require_own_card(parallel)
+        # vLLM adds the data-parallel shard to the index, and checks that the whole replica is visible. It skips both
+        # under Ray, whose workers are masked as ours are. The process groups read another reference to this config.
+        worker.parallel_config = copy.copy(parallel)
+        worker.parallel_config.data_parallel_backend = "ray"
+        worker.local_rank = 0
+        try:
+            init_device(worker)
+        finally:
+            worker.parallel_config = parallel
+
+    module.XPUWorker.init_device = init_only_device
+
+
+def _require_own_card(parallel: Any) -> None:
+    import torch
+
+    if parallel.distributed_executor_backend not in ("mp", "uni") or parallel.data_parallel_backend != "mp":
+        raise UsageError(f"{VARIABLE} masks only workers that vLLM spawns itself. Drop Ray or the external launcher.")
+    if getattr(parallel, "assigned_physical_gpu_ids", None) is not None:
+        raise UsageError(f"{VARIABLE} clashes with --device-ids. Use one of them.")
+    entry, mask, count = os.environ[VARIABLE].split(",")[0].strip(), os.environ.get(_MASK), torch.xpu.device_count()
+    if mask != entry or count != 1:
+        raise UsageError(
+            f"This worker should see only card {entry} of {VARIABLE}, but sees {count} XPU card(s) under "
+            f"{_MASK}={mask or ''}. Check that the card exists, and start vLLM with {_MASK} set to the first entry."
+        )
