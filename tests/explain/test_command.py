@@ -35,6 +35,17 @@ def test_says_when_nothing_is_known():
     assert explain("-", log=b"all well\n").stdout.startswith(b"No known failure")
 
 
+def test_says_when_the_log_is_empty():
+    result = explain("-", "--json")
+    assert json.loads(result.stdout) == {"findings": []}
+    assert b"empty" in result.stderr
+
+
+def test_evidence_in_an_ascii_terminal(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert b"caf\\xe9 RuntimeError" in explain("-", log=f"café {NO_XPU}".encode()).stdout
+
+
 def test_missing_file_is_named(tmp_path):
     result = explain(tmp_path / "gone.log")
     assert result.returncode == 2

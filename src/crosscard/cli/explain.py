@@ -1,4 +1,6 @@
 import json
+import sys
+from itertools import chain
 from typing import Annotated
 
 import typer
@@ -16,7 +18,11 @@ def explain(
     from crosscard.doctor.explain import explain_lines
     from crosscard.doctor.explain.source import read_log
 
-    findings = explain_lines(read_log(file))
+    pieces = read_log(file)
+    first = next(pieces, "")
+    if not first:
+        print("crosscard: the log is empty. Errors go to standard error, so capture them with 2>&1.", file=sys.stderr)
+    findings = explain_lines(chain([first], pieces))
     if as_json:
         # json escapes all but printable ASCII, so the log cannot act on a terminal from here either.
         print(json.dumps({"findings": msgspec.to_builtins(findings)}, indent=2))

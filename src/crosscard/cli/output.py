@@ -21,6 +21,7 @@ def print_findings(findings: Iterable[Finding], stderr: bool = False) -> None:
     for found in findings:
         console.print(Text.assemble((found.id, "bold red"), ": ", printable(found.cause)))
         for evidence in found.evidence:
-            for line in printable(evidence).splitlines():
+            shown = printable(evidence).encode(console.encoding, "backslashreplace").decode(console.encoding)
+            for line in shown.splitlines():
                 console.print(Text(f"  | {line}", style="dim"))
         console.print(Text.assemble(("  Remedy: ", "bold"), printable(found.remedy)), end="\n\n")
