@@ -1,2 +1,28 @@
+"""The vLLM plugin. vLLM calls `register` in each of its processes."""
+
+from importlib.util import find_spec
+
+BACKEND = "crosscard"
+
+
 def register() -> None:
-    pass
+    from crosscard.integrations.vllm import offset, worker_mask
+
+    offset.install()
+    worker_mask.install()
+    register_backend()
+
+
+def register_backend() -> None:
+    """Name the backend to whichever of its factories this vLLM has. Nothing is imported until one is chosen."""
+    if find_spec("vllm.distributed.weight_transfer") is None:
+        return
+    from vllm.distributed.weight_transfer import factory
+
+    for name, module, engine in (
+        ("WeightTransferEngineFactory", "engine", "CrosscardEngine"),
+        ("WeightTransferTrainerFactory", "trainer_engine", "CrosscardTrainerEngine"),
+    ):
+        registry = getattr(factory, name, None)
+        if registry is not None and BACKEND not in registry._registry:
+            registry.register_engine(BACKEND, f"{__name__}.{module}", engine)

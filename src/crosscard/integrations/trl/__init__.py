@@ -1,0 +1,31 @@
+"""Makes TRL's server-mode trainers sync their weights through crosscard."""
+
+from importlib.util import find_spec
+
+from crosscard.errors import UsageError
+
+_OLDEST = (1, 11)
+_enabled = False
+
+
+def enable_trl() -> None:
+    """Call once, before making a model or a trainer. Calling it again does nothing."""
+    global _enabled
+    if _enabled:
+        return
+    if find_spec("trl") is None:
+        raise UsageError("crosscard.enable_trl() needs TRL 1.11 or later, and found no TRL. Run `pip install trl`.")
+    import trl
+    from packaging.version import Version  # which TRL requires
+
+    if Version(trl.__version__).release < _OLDEST:
+        raise UsageError(
+            f"crosscard.enable_trl() needs TRL 1.11 or later, and found TRL {trl.__version__}, which has a server "
+            "and a weight sync of its own. Run `pip install --upgrade trl`."
+        )
+    from crosscard.integrations.trl import client, devices, trainer
+
+    client.install()
+    devices.install()
+    trainer.install()
+    _enabled = True

@@ -1,0 +1,163 @@
+"""Replaces the weight sync of TRL's two vLLM clients. Generation stays TRL's own."""
+
+import atexit
+import functools
+import inspect
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from packaging.version import Version
+
+from crosscard.errors import CrosscardError, UsageError
+from crosscard.integrations.trl import metrics
+from crosscard.integrations.trl.block import SpooledBlock, StreamedBlock
+from crosscard.integrations.vllm.client import VLLMSync, server_urls
+from crosscard.integrations.vllm.control import MAX_TIMEOUT
+from crosscard.integrations.vllm.server import PauseMode, Server
+from crosscard.sync.manifest import TensorSpec
+from crosscard.sync.report import Report
+
+_LEAST_TIMEOUT = 60.0
+
+
+class Link:
+    """One trainer's connection to its servers."""
+
+    def __init__(self, url: str, timeout: float, pause: PauseMode | None) -> None:
+        urls = server_urls()
+        named = [Server(each, timeout).url for each in urls]
+        self.urls = named if Server(url, timeout).url in named else [url]
+        self._sync = VLLMSync(self.urls, pause=pause, timeout=min(max(timeout, _LEAST_TIMEOUT), MAX_TIMEOUT))
+        self._block: SpooledBlock | StreamedBlock | None = None
+        self._block_manifest: list[TensorSpec] | None = None
+        self._sync.wait_for_servers()
+        self.servers = self._sync._servers
+        atexit.register(self.close)
+
+    def send(self, weights: Iterable[tuple[str, torch.Tensor]], manifest: Sequence[Any]) -> Report:
+        try:
+            self._sync.wait_for_servers()  # a server that is restarting need not end the run
+        except CrosscardError:
+            deque(weights, maxlen=0)  # other ranks wait in the iterator's collectives
+            raise
+        report = self._sync.send(weights, manifest)
+        metrics.record(report)
+        return report
+
+    def update(self, weights: Iterable[tuple[str, torch.Tensor]], manifest: Sequence[Any]) -> None:
+        if self._block is None:
+            self.send(weights, manifest)
+        else:
+            for name, tensor in weights:
+                self._block.push(name, tensor)
+
+    @contextmanager
+    def block(self) -> Iterator[None]:
+        if self._block is not None:
+            raise UsageError("weight_update() blocks cannot be nested. Send each version in one block.")
+        manifest, self._block_manifest = self._block_manifest, None
+        block = self._block = SpooledBlock(self.send) if manifest is None else StreamedBlock(self.send, manifest)
+        try:
+            yield
+        except BaseException:
+            block.abandon()
+            raise
+        finally:
+            self._block = None
+        block.finish()
+        self._block_manifest = block.manifest
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        self._sync.close()
+
+
+class AsyncWeightTransfer:
+    """Stands in for the `WeightTransferClient` of TRL's asynchronous trainers, which pause the server themselves."""
+
+    def __init__(self, vllm_client: Any, weight_update_info: dict[str, Any], *_: Any, **__: Any) -> None:
+        self._client = vllm_client
+        info = weight_update_info
+        self._manifest = list(zip(info["names"], info["dtype_names"], info["shapes"], strict=True))
+        self._link: Link | None = None
+
+    def init_weight_transfer(self) -> None:
+        self._client.wait_for_server_ready()
+        timeout = getattr(self._client, "timeout", None) or self._client.server_timeout
+        self._link = Link(self._client.server_url, timeout, pause=None)
+
+    def pause(self) -> None:
+        for client in self._clients():
+            client.pause()
+
+    def send_weights(self, iterator: Iterable[tuple[str, torch.Tensor]]) -> None:
+        if self._link is not None:
+            self._link.send(iterator, self._manifest)
+
+    def resume(self) -> None:
+        for client in self._clients():
+            client.resume()
+
+    def destroy(self) -> None:
+        if self._link is not None:
+            self._link.close()
+            self._link = None
+
+    def _clients(self) -> list[Any]:
+        if self._link is None or len(self._link.urls) == 1:
+            return [self._client]
+        return [type(self._client)(url) for url in self._link.urls]
+
+
+def install() -> None:
+    from trl.generation import vllm_client
+
+    client = vllm_client.VLLMClient
+    construct = client.__init__
+    signature = inspect.signature(construct)
+
+    @functools.wraps(construct)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        bound = signature.bind(self, *args, **kwargs)
+        if not bound.arguments.keys() & {"base_url", "host", "server_port"} and (urls := server_urls()):
+            bound.arguments["base_url"] = Server(urls[0], _LEAST_TIMEOUT).url
+        self._crosscard_timeout = bound.arguments.get("connection_timeout", 0.0)
+        self._crosscard = None
+        construct(*bound.args, **bound.kwargs)
+
+    def init_communicator(self: Any, device: object = 0) -> None:
+        self.close_communicator()
+        self._crosscard = Link(self.base_url, self._crosscard_timeout, pause="wait")
+        # TRL tells the form of a server's replies by the vLLM installed beside the trainer, if there is one.
+        served = Version(self._crosscard.servers[0].status.vllm_version).release
+        if served >= (0, 14):  # a build from a checkout without tags calls itself 0.1
+            vllm_client._HAS_GENERATE_LOGPROBS = served >= (0, 32)
+
+    def update_named_params(self: Any, metadata: Sequence[Any], named_params: Iterable[Any]) -> None:
+        _link(self).update(named_params, metadata)
+
+    def close_communicator(self: Any) -> None:
+        if self._crosscard is not None:
+            self._crosscard.close()
+            self._crosscard = None
+
+    def reset_prefix_cache(self: Any) -> None:
+        """As TRL's, which fails on the empty reply of a vLLM before 0.26."""
+        self.session.post(f"{self.base_url}/reset_prefix_cache", timeout=_LEAST_TIMEOUT).raise_for_status()
+
+    client.__init__ = __init__
+    client.init_communicator = init_communicator
+    client.update_named_params = update_named_params
+    client.weight_update = lambda self: _link(self).block()
+    client.reset_prefix_cache = reset_prefix_cache
+    client.close_communicator = close_communicator
+
+
+def _link(client: Any) -> Link:
+    link: Link | None = client._crosscard
+    if link is None:
+        raise UsageError("This VLLMClient has no connection for weights. Call its init_communicator() first.")
+    return link

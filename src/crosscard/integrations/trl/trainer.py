@@ -1,0 +1,68 @@
+"""Hooks into the base class of TRL's trainers."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from crosscard.errors import UsageError
+from crosscard.integrations.trl import devices, metrics
+from crosscard.integrations.trl.client import AsyncWeightTransfer
+from crosscard.integrations.vllm.client import server_urls
+from crosscard.integrations.vllm.server import Server
+
+
+def install() -> None:
+    from transformers import Trainer
+    from trl.generation import vllm_generation  # noqa: F401 (so that it is adapted for use without a trainer)
+    from trl.trainer.base_trainer import _BaseTrainer
+
+    construct, write_log = _BaseTrainer.__init__, _BaseTrainer.log
+    signature = inspect.signature(Trainer.__init__)
+
+    @functools.wraps(construct)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        config = signature.bind_partial(self, *args, **kwargs).arguments.get("args")
+        if config is not None:
+            _configure(config)
+        _adapt_modules()
+        construct(self, *args, **kwargs)
+
+    @functools.wraps(write_log)
+    def log(self: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        logs.update(metrics.take())
+        write_log(self, logs, *args, **kwargs)
+
+    _BaseTrainer.__init__, _BaseTrainer.log = __init__, log
+    _adapt_modules()
+
+
+def _configure(config: Any) -> None:
+    if getattr(config, "use_vllm", False) and getattr(config, "vllm_mode", "server") != "server":
+        raise UsageError(
+            f"crosscard syncs to a vLLM server, and this trainer has vllm_mode={config.vllm_mode!r} (TRL's default is "
+            "'colocate'). Set vllm_mode='server', or remove crosscard.enable_trl()."
+        )
+    if hasattr(config, "vllm_server_base_url") and (urls := server_urls()):
+        config.vllm_server_base_url = Server(urls[0], timeout=1).url
+    devices.confine(config)
+
+
+def _adapt_modules() -> None:
+    """Adapt the TRL modules imported so far. TRL loads each trainer's lazily, but always before it is made."""
+    from trl.import_utils import is_vllm_available
+
+    for name, module in list(sys.modules.items()):
+        if not name.startswith("trl.") or name == "trl.import_utils":
+            continue
+        members = vars(module)
+        if members.get("is_vllm_available") is is_vllm_available:
+            members["is_vllm_available"] = _served_elsewhere(is_vllm_available)
+        if "WeightTransferClient" in members:
+            members["WeightTransferClient"] = AsyncWeightTransfer
+
+
+def _served_elsewhere(is_installed: Callable[..., bool]) -> Callable[..., bool]:
+    """In server mode, TRL needs vLLM beside the trainer only for the sync that crosscard replaces."""
+    return lambda min_version=None: min_version is None or is_installed(min_version)

@@ -1,0 +1,203 @@
+"""A vLLM worker's model, as something that a receiver writes into."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+import torch
+
+from crosscard.errors import MismatchError, UsageError
+from crosscard.integrations.vllm.proof import disprove
+from crosscard.integrations.vllm.trace import Copy, Trace, View, trace_load
+from crosscard.sync.manifest import TensorSpec
+from crosscard.sync.route import Route
+from crosscard.sync.target import Target
+
+logger = logging.getLogger("vllm.crosscard")  # under vLLM's logger, so that it reaches the server's log
+
+
+class Loader(Protocol):
+    """vLLM's own way to load the model."""
+
+    obstacle: str | None
+    """What rules routes out before any proof, if anything does."""
+
+    def as_created(self) -> AbstractContextManager[None]:
+        """Within this, the model's parameters are laid out as its loader expects."""
+
+    def reload(self, tensors: Iterator[tuple[str, torch.Tensor]]) -> None: ...
+
+
+class ModelTarget(Target):
+    def __init__(self, model: torch.nn.Module, device: torch.device, loader: Loader) -> None:
+        self.device = device
+        self.asleep: set[str] = set()
+        """vLLM's tags for the memory that it has given up."""
+        self.torn = False
+        """Whether a version was opened and not verified."""
+        self.fallback: str | None = None
+        """Why every version goes through vLLM's own reload."""
+        self._model = model
+        self._loader = loader
+        self._manifest: list[TensorSpec] | None = None
+        self._trace = Trace({})
+        self._specs: list[TensorSpec] = []
+        self._routes: list[Route] | None = None
+        self._addresses: list[tuple[dict[str, torch.nn.Parameter | None], str, int]] = []
+
+    def accept(self, manifest: Sequence[TensorSpec]) -> dict[str, torch.dtype]:
+        self.check()
+        if list(manifest) != self._manifest:
+            with self._loader.as_created():
+                trace = trace_load(self._model, manifest)
+            live = self._live()
+            _refuse_unfed(trace, live)
+            trace.copies += _tied_copies(trace, manifest, live)
+            self._manifest, self._trace, self._specs = list(manifest), trace, _accepted(trace, manifest)
+            self._routes = self.fallback = None
+        return {spec.name: spec.dtype for spec in self._specs}
+
+    def check(self) -> None:
+        if "weights" in self.asleep:
+            raise UsageError("The server's weights are asleep. POST /wake_up?tags=weights, then sync.")
+
+    def open(self) -> Sequence[Route] | None:
+        self.torn = True
+        if self.fallback is None and (self._routes is None or self._moved()):
+            self._routes = None
+            self._prove()
+            if self.fallback is None:
+                logger.info("crosscard writes %d tensors straight into the weights", len(self._specs))
+            else:
+                logger.warning("crosscard sends every version whole, through vLLM's reload: %s", self.fallback)
+        return self._routes
+
+    def load(self, tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
+        self._loader.reload(tensors)
+
+    def _live(self) -> dict[str, torch.Tensor]:
+        model = self._model
+        return dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
+
+    def _prove(self) -> None:
+        live = self._live()
+        self.fallback = self._loader.obstacle or self._obstacle(live)
+        if self.fallback is not None:
+            return
+        routes = [
+            Route(copy.name, copy.source.offset, copy.source.strides, copy.destination.within(live[copy.parameter]))
+            for copy in dict.fromkeys(self._trace.copies)
+        ]
+        if indirect := next((route for route in routes if not route.direct), None):
+            self.fallback = f"the loader repeats values of {indirect.name!r}"
+            return
+        filled = [route for route in routes if route.destination.numel()]
+        names = {route.name for route in filled}
+        self.fallback = disprove(self._model, [spec for spec in self._specs if spec.name in names], filled, self.load)
+        if self.fallback is None:
+            self._routes = routes
+            self._addresses = [
+                (module._parameters, name, parameter.data_ptr())
+                for module in self._model.modules()
+                for name, parameter in module.named_parameters(recurse=False)
+            ]
+
+    def _obstacle(self, live: dict[str, torch.Tensor]) -> str | None:
+        trace = self._trace
+        if computed := trace.transformed | trace.rewritten:
+            return f"the loader transforms {min(computed)!r}"
+        dtypes = {spec.name: spec.dtype for spec in self._specs}
+        for copy in trace.copies:
+            held = live.get(copy.parameter)
+            if held is None or not _same_layout(held, trace.layout[copy.parameter]):
+                return f"vLLM repacks {copy.parameter!r} after loading it"
+            if held.device.type != self.device.type:
+                return f"{copy.parameter!r} is offloaded to {held.device}"
+            if held.dtype != dtypes[copy.name]:
+                return f"the loader casts {copy.name!r} to {held.dtype}"
+        return None
+
+    def _moved(self) -> bool:
+        """Whether something else has replaced a parameter, which leaves its routes pointing at dead memory."""
+        return any(
+            (parameter := table.get(name)) is None or parameter.data_ptr() != address
+            for table, name, address in self._addresses
+        )
+
+
+def _same_layout(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return (one.shape, one.stride(), one.dtype) == (other.shape, other.stride(), other.dtype)
+
+
+def _accepted(trace: Trace, manifest: Sequence[TensorSpec]) -> list[TensorSpec]:
+    """The tensors that have a place here, each in the dtype that it should arrive in."""
+    held: dict[str, set[torch.dtype]] = {}
+    for copy in trace.copies:
+        held.setdefault(copy.name, set()).add(trace.layout[copy.parameter].dtype)
+    specs = []
+    for spec in manifest:
+        dtypes = held.get(spec.name, set())
+        if spec.name in trace.transformed or len(dtypes) > 1:
+            specs.append(spec)
+        elif dtypes:
+            (dtype,) = dtypes
+            if dtype.is_floating_point != spec.dtype.is_floating_point:
+                raise MismatchError(
+                    f"{spec.name!r} is {spec.dtype} in the trainer and {dtype} in the server. "
+                    "Send it in the form that the server's checkpoint has."
+                )
+            specs.append(spec._replace(dtype=dtype))
+    return specs
+
+
+def _tied_copies(trace: Trace, manifest: Sequence[TensorSpec], live: dict[str, torch.Tensor]) -> list[Copy]:
+    """Copies for the names that vLLM skips because it ties them to another, such as `lm_head.weight`."""
+    placed = {copy.name for copy in trace.copies} | trace.transformed
+    shapes = {spec.name: tuple(spec.shape) for spec in manifest}
+    copies = []
+    for name in shapes.keys() - placed:
+        # Multimodal models keep their language model under a prefix.
+        held = live.get(name)
+        if held is None and name.count(".") == 1:
+            held = next((tensor for path, tensor in live.items() if path.endswith(f".{name}")), None)
+        if held is not None:
+            copies += [
+                copy._replace(name=name)
+                for copy in trace.copies
+                if live.get(copy.parameter) is held and shapes[copy.name] == shapes[name]
+            ]
+    return copies
+
+
+def _refuse_unfed(trace: Trace, live: dict[str, torch.Tensor]) -> None:
+    fed = {id(live[name]) for name in trace.written if name in live}
+    unfed = []
+    for name, created in trace.layout.items():
+        held = live.get(name)
+        # A parameter that is gone after loading, such as a KV-cache scale, is one that checkpoints may leave out.
+        if not isinstance(created, torch.nn.Parameter) or held is None or not created.numel():
+            continue
+        if name not in trace.written:
+            if id(held) not in fed:
+                unfed.append(repr(name))
+        elif not _covered(created, held, trace.written[name]):
+            unfed.append(f"part of {name!r}")
+    if unfed:
+        more = f" and {len(unfed) - 5} more" if len(unfed) > 5 else ""
+        raise MismatchError(
+            f"No tensor from the trainer feeds the server's {', '.join(unfed[:5])}{more}. "
+            "Send every weight, the frozen ones too, and check that both hold the same model."
+        )
+
+
+def _covered(created: torch.Tensor, held: torch.Tensor, views: set[View]) -> bool:
+    """Whether `views` leave out nothing of a parameter but padding."""
+    if sum(math.prod(view.shape) for view in views) >= getattr(created, "weight_loader_numel", created.numel()):
+        return True
+    if not _same_layout(created, held):
+        return created.ndim > 2  # repacked, so there is no telling; experts are the weights that kernels pad
+    return created.ndim > 1 and int(held.count_nonzero()) <= sum(
+        int(view.within(held).count_nonzero()) for view in views
+    )

@@ -1,0 +1,35 @@
+"""After ten deltas, a bf16 server holds the very bits of a fresh dense load."""
+
+import pytest
+
+from crosscard import VLLMSync
+from tests.vllm import models
+from tests.vllm.serving import BACKEND, PROBE, Served, assert_exact_after_ten_deltas
+
+pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
+
+
+def test_smollm2_with_no_address_set(tmp_path, monkeypatch):
+    monkeypatch.delenv("CROSSCARD_ADDRESS", raising=False)
+    with (
+        Served(models.SMOL, tmp_path, *BACKEND, *PROBE, "--dtype", "bfloat16") as server,
+        VLLMSync(server.url, delta=True) as sync,
+    ):
+        assert_exact_after_ten_deltas(sync, models.load(models.SMOL), [server], tmp_path / "trained")
+
+
+def test_experts_under_data_parallelism(tmp_path):
+    path = models.save_tiny("moe", tmp_path / "moe")
+    flags = (*BACKEND, *PROBE, "--dtype", "bfloat16", "--skip-tokenizer-init", "--data-parallel-size", "2")
+    with Served(path, tmp_path, *flags) as server, VLLMSync(server.url, delta=True) as sync:
+        model = models.load(path)
+        steps = models.training_steps(model, 1e-3)
+        for _ in range(11):
+            next(steps)
+            report = sync.send(model)
+        print(report)
+        assert len(report.paths) == 2
+        model.save_pretrained(tmp_path / "trained")
+        assert not any(server.rpc("differences_from", str(tmp_path / "trained")))
+        assert all(server.rpc("differences_from", path))
+        assert not server.paused
