@@ -1,8 +1,25 @@
 """Manifests: the names, dtypes and shapes of a version's tensors."""
 
-from typing import NamedTuple
+import math
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
 
 import torch
+
+from crosscard.errors import MismatchError, UsageError
+
+MAX_TENSORS = 250_000
+MAX_NAME = 512
+MAX_BYTES = 1 << 42
+
+_DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+_WRAPPERS = {
+    "base_model.model.": "PEFT's: merge the adapter, leave out its tensors, and strip the prefix and `.base_layer`",
+    "_orig_mod.": "torch.compile's: pass `model._orig_mod`",
+    "module.": "DistributedDataParallel's: pass `model.module`",
+}
 
 
 class TensorSpec(NamedTuple):
@@ -11,3 +28,96 @@ class TensorSpec(NamedTuple):
     shape: tuple[int, ...]
     tied_to: str | None = None
     """An earlier tensor that this one is, under another name."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def parse_dtype(dtype: torch.dtype | str) -> torch.dtype:
+    found = _DTYPES.get("torch." + str(dtype).removeprefix("torch."))
+    if found is None:
+        raise UsageError(f"torch {torch.__version__} has no dtype {dtype!r}. Name one such as 'bfloat16'.")
+    return found
+
+
+def parse_manifest(rows: Iterable[Sequence[Any]] | Mapping[str, Sequence[Any]]) -> list[TensorSpec]:
+    """Checked specs from `(name, dtype, shape)` rows, or from a mapping of names to `(dtype, shape)`."""
+    if isinstance(rows, Mapping):
+        rows = ((name, *rest) for name, rest in rows.items())
+    listed = list(islice(rows, MAX_TENSORS + 1))
+    check_count(len(listed))
+    specs: dict[str, TensorSpec] = {}
+    for row in listed:
+        spec = _parse_row(row)
+        if spec.name in specs:
+            raise MismatchError(f"The name {spec.name!r} appears twice. Give each tensor once.")
+        if spec.tied_to is not None:
+            first = specs.get(spec.tied_to)
+            if first is None or first[1:] != (spec.dtype, spec.shape, None):
+                raise MismatchError(
+                    f"{spec.name!r} is tied to {spec.tied_to!r}, which must be an earlier, untied tensor "
+                    f"of the same dtype and shape, {spec.dtype} {list(spec.shape)}."
+                )
+        specs[spec.name] = spec
+    total = sum(spec.nbytes for spec in specs.values())
+    if total > MAX_BYTES:
+        raise UsageError(f"The weights take {total:,} bytes, and the limit is {MAX_BYTES:,}. Check their shapes.")
+    return list(specs.values())
+
+
+def check_count(tensors: int) -> None:
+    if not 0 < tensors <= MAX_TENSORS:
+        seen = f"more than {MAX_TENSORS:,}" if tensors else "no"
+        raise UsageError(f"The weights hold {seen} tensors. A version needs 1 to {MAX_TENSORS:,}.")
+
+
+def _parse_row(row: Sequence[Any]) -> TensorSpec:
+    try:
+        name, dtype, shape, tied_to = TensorSpec(*row)
+        shape = tuple(map(operator.index, shape))
+    except TypeError:
+        raise UsageError(f"A manifest row is (name, dtype, shape), not {row!r:.200}.") from None
+    if not isinstance(name, str) or len(name) > MAX_NAME:
+        raise UsageError(f"A tensor's name is a string of at most {MAX_NAME} characters, not {name!r:.200}.")
+    if not all(0 <= size <= MAX_BYTES for size in shape):
+        raise UsageError(f"{name!r} has the shape {list(shape)}. Each size must be from 0 to {MAX_BYTES:,}.")
+    return TensorSpec(name, parse_dtype(dtype), shape, tied_to)
+
+
+def check_cast(name: str, source: torch.dtype, wanted: torch.dtype) -> None:
+    """Rounding between float formats is part of a sync; any other change of dtype is a mistake."""
+    packed = "_x2" in f"{source}{wanted}"
+    floats = source.is_floating_point and wanted.is_floating_point and not packed
+    if not (source == wanted or floats or (source.is_complex and wanted.is_complex)):
+        raise MismatchError(
+            f"{name!r} is {source} on the sender and {wanted} on the receiver. "
+            "Only floating-point dtypes are cast; give both sides the same dtype."
+        )
+
+
+def check_shape(name: str, sent: Sequence[int], expected: Sequence[int]) -> None:
+    if tuple(sent) != tuple(expected):
+        raise MismatchError(
+            f"{name!r} was sent with shape {list(sent)}, where {list(expected)} is expected. "
+            "Check that both sides hold the same model."
+        )
+
+
+def some(names: Sequence[str]) -> str:
+    """The first few of `names`, for a message."""
+    return ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+def no_place(names: Sequence[str]) -> MismatchError:
+    hints = [
+        f"The prefix {prefix!r} is {fix}."
+        for prefix, fix in _WRAPPERS.items()
+        if any(name.startswith(prefix) for name in names)
+    ]
+    step = hints[0] if hints else "Check that both sides hold the same model."
+    return MismatchError(f"The receiving model has no place for {some(names)}. {step}")
+
+
+def not_sent(names: Sequence[str]) -> MismatchError:
+    return MismatchError(f"The sender's weights lack {some(names)}. A version is the whole model: send every tensor.")

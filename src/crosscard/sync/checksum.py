@@ -1,0 +1,54 @@
+"""The checksum: each 32-bit lane times a key of its place, summed modulo 2^64.
+
+It is linear, so the sums of any regions that tile a tensor add up to the tensor's, and a change updates it without a
+second read. Keys are odd and distinct, so within a block no flipped bit and no swap of two words can go unseen.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from crosscard.sync.image import LANES
+
+Totals = NDArray[np.uint64]
+
+LANE_MIX = 0x9E3779B1
+BLOCK_MIX = 0x5851F42D4C957F2D
+
+
+def _keys(indices: Totals, mix: int, bits: int) -> Totals:
+    mixed = ((indices * np.uint64(2) + np.uint64(1)) * np.uint64(mix)) & np.uint64((1 << bits) - 1)
+    return (mixed ^ (mixed >> np.uint64(bits // 2 - 1))) | np.uint64(1)
+
+
+LANE_KEYS = _keys(np.arange(LANES, dtype=np.uint64), LANE_MIX, 32)
+WORD_KEYS = np.stack([LANE_KEYS, LANE_KEYS << np.uint64(16)], axis=1).ravel()
+
+
+def block_keys(first: int, count: int) -> Totals:
+    return _keys(np.arange(first, first + count, dtype=np.uint64), BLOCK_MIX, 64)
+
+
+@cache
+def _lane_keys_on(device: torch.device) -> torch.Tensor:
+    return torch.from_numpy(LANE_KEYS.view(np.int64)).to(device)
+
+
+def block_sums(data: torch.Tensor, first: int) -> Totals:
+    """The checksum of each block in `data`, the bytes of whole blocks from block `first` of the image on."""
+    if data.is_cpu:
+        sums: Totals = np.einsum("ij,j->i", data.numpy().view(np.uint32).reshape(-1, LANES), LANE_KEYS)
+    else:
+        lanes = data.view(torch.int32).view(-1, LANES).long() & 0xFFFFFFFF
+        sums = (lanes * _lane_keys_on(data.device)).sum(1).cpu().numpy().view(np.uint64)
+    return sums * block_keys(first, len(sums))
+
+
+def span_totals(sums: Totals, bounds: Sequence[int] | NDArray[np.int64]) -> Totals:
+    """The total of `sums` between each bound and the next."""
+    running = np.zeros(len(sums) + 1, np.uint64)
+    np.cumsum(sums, out=running[1:])
+    return np.diff(running[bounds])

@@ -1,0 +1,57 @@
+"""Codecs turn tensors into frames and frames into weights: with Triton kernels on a card, and plain torch elsewhere."""
+
+import logging
+from collections.abc import Sequence
+from functools import cache
+from typing import Literal
+
+import torch
+
+from crosscard.sync.codec.base import Encoder, Writer
+from crosscard.sync.codec.host_encoder import DenseEncoder, HostEncoder
+from crosscard.sync.codec.placed import Placed
+from crosscard.sync.codec.torch_writer import TorchWriter
+from crosscard.sync.device import Device
+from crosscard.sync.image import Image
+
+log = logging.getLogger("crosscard")
+
+
+@cache
+def kernel_fault(where: torch.device, side: Literal["sender", "receiver"]) -> str | None:
+    """Why this side cannot use the kernels on `where`. The first call compiles and tries them."""
+    try:
+        from crosscard.sync.codec import trial
+
+        if (trial.encoder_agrees if side == "sender" else trial.writer_agrees)(Device(where)):
+            return None
+        fault = "they disagree with the reference"
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Triton fails in many ways: not installed, no compiler, no headers
+        fault = f"{type(error).__name__}: {str(error)[-300:]}"
+    reason = f"the {side}'s Triton kernels do not work on {where} ({fault})"
+    log.warning("Every sync will be dense, as %s.", reason)
+    return reason
+
+
+def make_encoder(image: Image, device: Device) -> Encoder:
+    if not device.is_card:
+        return HostEncoder(image, device)
+    if fault := kernel_fault(device.where, "sender"):
+        return DenseEncoder(image, device, fault)
+    from crosscard.sync.codec.fused_encoder import FusedEncoder
+
+    return FusedEncoder(image, device)
+
+
+def make_writer(image: Image, regions: Sequence[Placed], device: Device) -> Writer:
+    if any(placed.memory.device != device.where for placed in regions):
+        return TorchWriter(image, regions, device, "a receiver's weights are spread over several devices")
+    if not device.is_card:
+        return TorchWriter(image, regions, device, None)
+    if fault := kernel_fault(device.where, "receiver"):
+        return TorchWriter(image, regions, device, fault)
+    from crosscard.sync.codec.fused_writer import FusedWriter
+
+    return FusedWriter(regions, device)

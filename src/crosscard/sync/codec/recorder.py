@@ -1,0 +1,34 @@
+"""A sink that keeps its frames, for trying and timing a codec within one process."""
+
+import torch
+
+from crosscard.sync.device import Device, Mark, reached
+from crosscard.sync.frames import SLOT_BYTES
+from crosscard.sync.messages import Frame
+from crosscard.sync.waiting import Waiter
+
+
+class Recorder:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self.buffers: list[torch.Tensor] = []
+        self.frames: list[tuple[Frame, torch.Tensor]] = []
+        self._used = 0
+
+    def clear(self) -> None:
+        self.frames, self._used = [], 0
+
+    def acquire(self) -> int:
+        if self._used == len(self.buffers):
+            self.buffers.append(self._device.empty(SLOT_BYTES))
+        self._used += 1
+        return self._used - 1
+
+    def give_back(self, slot: int) -> None:
+        pass
+
+    def ship(self, frame: Frame, encoded: Mark) -> None:
+        self.frames.append((frame, self.buffers[frame.slot][: frame.size]))
+
+    def wait(self, mark: Mark) -> None:
+        Waiter(60).until(lambda: reached(mark), f"a trial of the kernels on {self._device.where}")

@@ -1,0 +1,108 @@
+"""What differs between CPU, CUDA and XPU: streams, events, memory and identity."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from crosscard.errors import UsageError
+from crosscard.sync.messages import Seat
+
+_MASKS = {"cuda": ("CUDA_VISIBLE_DEVICES",), "xpu": ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR"), "cpu": ()}
+
+Mark = torch.Event | None
+"""A point in a card's work. None on the CPU, where work is done when its call returns."""
+
+
+class CardMemory(NamedTuple):
+    total: int
+    usable: int
+    """What this process's allocator holds or could still take."""
+    peak: int
+
+
+def reached(mark: Mark) -> bool:
+    return mark is None or mark.query()
+
+
+class Device:
+    def __init__(self, where: torch.device | str) -> None:
+        where = torch.device(where)
+        if where.type not in _MASKS:
+            raise UsageError(f"The weights are on {where}. crosscard syncs weights on xpu, cuda or cpu.")
+        self.is_card = where.type != "cpu"
+        if self.is_card and where.index is None:
+            where = torch.device(where.type, torch.accelerator.current_device_index())
+        self.where = where
+        self._module: Any = torch.get_device_module(where.type)
+        self._streams: dict[str, torch.Stream] = {}
+
+    def current(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.accelerator.device_index(self.where.index) if self.is_card else contextlib.nullcontext()
+
+    def mark(self) -> Mark:
+        """The end of the work queued so far on the current stream."""
+        if not self.is_card:
+            return None
+        event = torch.Event(self.where)
+        event.record()
+        return event
+
+    def follow(self, mark: Mark) -> None:
+        """Make later work on the current stream wait for `mark`."""
+        if mark is not None:
+            mark.wait()
+
+    @contextlib.contextmanager
+    def beside(self, after: Mark, stream: str = "transfers") -> Iterator[None]:
+        """Queue transfers on a stream of their own, so that they overlap the kernels."""
+        if not self.is_card:
+            yield
+            return
+        if stream not in self._streams:
+            self._streams[stream] = torch.Stream(self.where)
+        main = torch.accelerator.current_stream(self.where)
+        torch.accelerator.set_stream(self._streams[stream])
+        try:
+            self.follow(after)
+            yield
+        finally:
+            torch.accelerator.set_stream(main)
+
+    def empty(self, size: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+        with torch.inference_mode(False):  # a later call may write it outside inference mode
+            return torch.empty(size, dtype=dtype, device=self.where)
+
+    def table(self, values: NDArray[Any]) -> torch.Tensor:
+        """`values` on the device. Addresses come as uint64, since those of an XPU can exceed 2^63."""
+        return torch.from_numpy(values.view(np.int64) if values.dtype == np.uint64 else values).to(self.where)
+
+    def host_empty(self, size: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+        """Host memory that this device copies to and from without blocking."""
+        with torch.inference_mode(False):
+            return torch.empty(size, dtype=dtype, device="cpu", pin_memory=self.is_card)
+
+    def memory(self) -> CardMemory:
+        free, total = self._module.mem_get_info(self.where)
+        stats = self._module.memory_stats_as_nested_dict(self.where)
+        return CardMemory(
+            total, free + stats["reserved_bytes"]["all"]["current"], stats["allocated_bytes"]["all"]["peak"]
+        )
+
+    def seat(self) -> Seat:
+        count = self._module.device_count() if self.is_card else 0
+        visible = tuple(str(self._module.get_device_properties(index).uuid) for index in range(count))
+        return Seat(
+            pid=os.getpid(),
+            host=Path("/proc/sys/kernel/random/boot_id").read_text().strip(),  # the same in every container of a host
+            device=self.where.type,
+            card=visible[self.where.index] if visible else None,
+            visible=visible,
+            mask=" ".join(f"{name}={os.environ[name]}" for name in _MASKS[self.where.type] if name in os.environ),
+            nccl_host=os.environ.get("NCCL_HOSTID"),
+        )

@@ -1,0 +1,61 @@
+"""FSDP2 trainers: every rank calls `send`, all gather each tensor, and rank 0 talks to the receivers."""
+
+import sys
+from typing import Any
+
+import msgspec
+import torch
+import torch.distributed as dist
+
+from crosscard.sync.messages import Failure
+from crosscard.sync.report import Report
+
+
+class _Outcome(msgspec.Struct):
+    report: Report | None = None
+    failure: Failure | None = None
+    weights_touched: bool = False
+
+
+def is_sharded(tensor: object) -> bool:
+    # The module is slow to import, and whoever holds a DTensor has already done so.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def whole(tensor: Any) -> torch.Tensor:
+    gathered: torch.Tensor = tensor.full_tensor()
+    return gathered.wait() if hasattr(gathered, "wait") else gathered
+
+
+def is_follower() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_rank() > 0
+
+
+def announce(outcome: Report | BaseException, device: torch.device) -> None:
+    """Give the other ranks the result of rank 0's sync."""
+    if isinstance(outcome, Report):
+        message = _Outcome(report=outcome)
+    else:
+        message = _Outcome(None, Failure.of(outcome), getattr(outcome, "weights_touched", False))
+    _broadcast(msgspec.msgpack.encode(message), device)
+
+
+def follow(device: torch.device) -> Report:
+    """Return or raise what rank 0 did. The trainer's process group sets the deadline."""
+    outcome = msgspec.msgpack.decode(_broadcast(b"", device), type=_Outcome)
+    if outcome.report is not None:
+        return outcome.report
+    error = (outcome.failure or Failure("", "no result")).error("Rank 0")
+    error.weights_touched = outcome.weights_touched
+    raise error
+
+
+def _broadcast(data: bytes, device: torch.device) -> bytes:
+    if "gloo" not in dist.get_backend() and device.type == "cpu":  # offloaded shards, in a group of cards
+        device = torch.accelerator.current_accelerator() or device
+    size = torch.tensor(len(data), device=device)
+    dist.broadcast(size, 0)
+    payload = torch.tensor(list(data.ljust(int(size))), dtype=torch.uint8, device=device)
+    dist.broadcast(payload, 0)
+    return bytes(payload.tolist())

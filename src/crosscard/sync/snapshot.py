@@ -1,0 +1,64 @@
+"""The sender's copy of the last version, and the rule for when its memory can be spared."""
+
+import torch
+
+from crosscard.errors import ResourceError
+from crosscard.sync.device import Device
+from crosscard.sync.transports.ring import available_host_memory
+
+_MARGIN = 0.10
+"""The share of a card left free beyond the trainer's peak, for fragmentation and longer batches."""
+_HOST_MARGIN = 1 << 30
+
+
+class Snapshot:
+    def __init__(self, size: int, device: Device, forced: bool) -> None:
+        self._size, self._device, self._forced = size, device, forced
+        self.data: torch.Tensor | None = None
+        self._peak_without = 0
+        self._dropped = ""
+
+    def take(self, seen_a_step: bool) -> str | None:
+        """Allocate the snapshot, or say why not."""
+        if not self._forced:
+            if self._device.is_card and not seen_a_step:
+                return "the first sync is dense, and the snapshot waits until a training step has shown its peak memory"
+            if self._device.is_card:
+                self._peak_without = self._device.memory().peak
+            if shortage := self._shortage(margins=1.0):
+                return self._dropped + shortage
+        try:
+            self.data = self._device.empty(self._size)
+        except RuntimeError:  # the CPU's allocator raises nothing more specific
+            reason = f"{self._device.where} has no room for the snapshot's {_mib(self._size)}"
+            if self._forced:
+                raise ResourceError(f"delta=True, but {reason}. Use delta='auto' or False.") from None
+            return reason
+        self._dropped = ""
+        return None
+
+    def review(self) -> None:
+        """Drop the snapshot if the margin is gone. Half must go first, or it would be taken and dropped in turn."""
+        if self.data is not None and not self._forced and self._shortage(margins=0.5):
+            self.data = None
+            self._dropped = "the snapshot was dropped: "
+
+    def _shortage(self, margins: float) -> str | None:
+        held = self.data is not None
+        if self._device.is_card:
+            memory = self._device.memory()
+            # A peak from before the snapshot was taken does not include it.
+            peak = max(memory.peak - self._size, self._peak_without) if held else memory.peak
+            spare, margin = memory.usable - peak, memory.total * _MARGIN * margins
+        else:
+            spare, margin = available_host_memory() + held * self._size, _HOST_MARGIN * margins
+        if spare >= self._size + margin:
+            return None
+        return (
+            f"a snapshot needs {_mib(self._size)} and a margin of {_mib(margin)}, "
+            f"and {self._device.where} has {_mib(max(spare, 0))} to spare"
+        )
+
+
+def _mib(size: float) -> str:
+    return f"{size / 2**20:,.0f} MiB"

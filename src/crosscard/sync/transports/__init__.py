@@ -1,0 +1,1 @@
+"""Transports carry frames' bytes: through shared memory, or through a torch.distributed group."""

@@ -1,0 +1,126 @@
+"""A standalone two-rank process group between the sender and one receiver.
+
+One group for each receiver lets one join, restart or fail without the others. None is registered with
+torch.distributed, so the trainer's and vLLM's own groups never notice.
+"""
+
+import contextlib
+import ctypes
+import secrets
+import socket
+import threading
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from crosscard.errors import PeerLostError, UsageError
+from crosscard.sync.address import family_of
+from crosscard.sync.channel import Channel
+from crosscard.sync.device import Device
+from crosscard.sync.messages import Transport, Welcome
+
+_SENDER, _RECEIVER = 0, 1
+
+
+def make_backend(transport: Transport, store: dist.Store, rank: int, host: str, timeout: timedelta) -> Any:
+    kind: Any = getattr(dist, {"gloo": "ProcessGroupGloo"}.get(transport, f"ProcessGroup{transport.upper()}"), None)
+    if kind is None:
+        raise UsageError(f"torch {torch.__version__} was built without {transport}. Use transport 'auto' or 'gloo'.")
+    if transport == "gloo":
+        options = kind._Options()
+        options._devices = [kind.create_device(hostname=host)]  # the interface the peers already talk on
+    else:
+        options = kind.Options()
+    # Our own deadline must come first: NCCL's watchdog ends the whole process at its own.
+    options._timeout = timeout if transport == "gloo" else timeout * 10
+    return kind(store, rank, 2, options)
+
+
+class Group:
+    def __init__(self, transport: Transport, channel: Channel, device: Device) -> None:
+        self.transport = transport
+        self.on_card = transport != "gloo"
+        self.where = device.where if self.on_card else torch.device("cpu")
+        self._channel, self._device = channel, device
+        self._timeout = timedelta(seconds=channel.waiter.timeout)
+        self._backend: Any = None
+        self._store: dist.Store | None = None
+        self._work: dict[int, Any] = {}
+
+    def host(self, host: str) -> None:
+        """Invite the receiver, and make the group."""
+        listening = socket.create_server((host, 0), family=family_of(host))
+        welcome = Welcome(self.transport, host, listening.getsockname()[1], secrets.token_hex(16))
+        # Given a socket, the store listens on this address alone.
+        store = dist.TCPStore(
+            host, welcome.port, 2, True, self._timeout, wait_for_workers=False, master_listen_fd=listening.detach()
+        )
+        self._channel.send(welcome)
+        self._form(_SENDER, welcome, host, store)
+
+    def join(self, welcome: Welcome) -> None:
+        own_host = welcome.host if self._channel.local else self._channel.socket.getsockname()[0]
+        self._form(_RECEIVER, welcome, own_host, None)
+
+    def _form(self, rank: int, welcome: Welcome, own_host: str, store: dist.Store | None) -> None:
+        def form() -> tuple[dist.Store, Any]:
+            base = store or dist.TCPStore(welcome.host, welcome.port, 2, False, self._timeout)
+            prefixed = dist.PrefixStore(welcome.prefix, base)
+            with self._device.current(), self._device.beside(None):
+                backend = make_backend(self.transport, prefixed, rank, own_host, self._timeout)
+                # The communicator is made by the first collective, which is where XCCL hangs.
+                first = torch.zeros(1, device=self.where)
+                backend.broadcast([first]).wait()
+                first.item()
+            return prefixed, backend
+
+        with self._failing():
+            what = f"the first {self.transport} broadcast with {self._channel.peer}"
+            self._store, self._backend = self._channel.waiter.in_thread(form, what, self._channel.check_alive)
+
+    def start(self, slot: int, payload: torch.Tensor) -> None:
+        """Start one broadcast from the sender. On a card it follows the current stream's work."""
+        with self._failing():
+            self._work[slot] = self._backend.broadcast([payload])
+
+    def finished(self, slot: int) -> bool:
+        work = self._work.get(slot)
+        if work is None:
+            return True
+        if not work.is_completed():
+            return False
+        with self._failing():
+            self._work.pop(slot).wait()
+        return True
+
+    def close(self) -> None:
+        """Let go of the group without waiting for it."""
+        held = [self._backend, self._store, self._work]
+        self._backend, self._store, self._work = None, None, {}
+        if held[0] is None:
+            return
+        stuck = not all(work.is_completed() for work in held[2].values())
+        if self.transport == "xccl" and stuck:
+            # Nothing cancels XCCL work, and destroying the group would wait for it, even at exit.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))
+        elif stuck or self.transport == "nccl":
+            threading.Thread(target=_abort, args=(held,), name="crosscard-abort", daemon=stuck).start()
+
+    @contextlib.contextmanager
+    def _failing(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            self._channel.check_alive()
+            raise PeerLostError(
+                f"The {self.transport} link with {self._channel.peer} failed: {error}. The next sync reconnects."
+            ) from error
+
+
+def _abort(held: list[Any]) -> None:
+    with contextlib.suppress(RuntimeError):
+        held[0].abort()
+    held.clear()

@@ -1,0 +1,63 @@
+"""The ring: slots of host memory in a memfd, which has no name to leave behind and no /dev/shm limit."""
+
+import fcntl
+import mmap
+import os
+from pathlib import Path
+
+import psutil
+import torch
+
+from crosscard.errors import ProtocolError, ResourceError
+from crosscard.sync.frames import SLOT_BYTES, SLOTS
+
+RING_BYTES = SLOTS * SLOT_BYTES
+_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def available_host_memory() -> int:
+    """Bytes that this process can still take, within its container's limit."""
+    available = int(psutil.virtual_memory().available)
+    limit = _CGROUP / "memory.max"
+    if limit.exists() and (text := limit.read_text().strip()) != "max":
+        stats = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        available = min(available, int(text) - int(stats["anon"]) - int(stats["shmem"]))
+    return available
+
+
+def create_ring() -> int:
+    """A descriptor of a new ring. Its pages are reserved now, as a shortage later would be a SIGBUS."""
+    shortage = f"The ring needs {RING_BYTES >> 20} MiB of host memory"
+    step = "Free some, or raise this process's or container's limit."
+    if (available := available_host_memory()) < RING_BYTES:
+        raise ResourceError(f"{shortage}, and {available >> 20} MiB are available. {step}")
+    descriptor = os.memfd_create("crosscard-ring", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    try:
+        os.posix_fallocate(descriptor, 0, RING_BYTES)
+        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, _SEALS)
+    except OSError as error:
+        os.close(descriptor)
+        raise ResourceError(f"{shortage}, which the kernel refused: {error.strerror}. {step}") from None
+    return descriptor
+
+
+def map_ring(descriptor: int | None) -> torch.Tensor:
+    """The ring's bytes, mapped for as long as a view of them lives."""
+    if descriptor is None or os.fstat(descriptor).st_size != RING_BYTES or not _is_sealed(descriptor):
+        raise ProtocolError(f"The sender passed no sealed ring of {RING_BYTES} bytes. Run the same crosscard on both.")
+    try:
+        memory = mmap.mmap(descriptor, RING_BYTES, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+    except OSError as error:
+        raise ResourceError(
+            f"Cannot map the ring's {RING_BYTES >> 20} MiB of memory: {error.strerror}. Raise `ulimit -v`."
+        ) from None
+    with torch.inference_mode(False):
+        return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def _is_sealed(descriptor: int) -> bool:
+    try:
+        return fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & _SEALS == _SEALS
+    except OSError:  # not a memfd
+        return False

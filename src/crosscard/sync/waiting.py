@@ -1,0 +1,70 @@
+"""The one way the sync waits: by polling, up to a deadline."""
+
+import math
+import select
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Literal, TypeVar
+
+from crosscard.errors import DeadlineError, UsageError
+
+T = TypeVar("T")
+
+GRACE = 3.0
+"""Seconds that a call waits for a replacement, when it finds that its peer has died."""
+
+
+class Waiter:
+    def __init__(self, timeout: float) -> None:
+        if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+            raise UsageError(f"timeout is {timeout!r}. Give a finite number of seconds above 0.")
+        self.timeout = timeout
+        self.spin = 0.0
+        """Seconds to poll without sleeping. Beside a card, a sleep is longer than most of the waits."""
+        self.interruption: BaseException | None = None
+
+    def until(
+        self,
+        result: Callable[[], T | Literal[False] | None],
+        what: str | Callable[[], str],
+        wake: Sequence[socket.socket] = (),
+    ) -> T:
+        """The first value of `result` that is neither None nor False. Data on a `wake` socket ends a sleep early."""
+        started = time.monotonic()
+        while (value := result()) is None or value is False:
+            if self.interruption is not None:
+                raise self.interruption
+            waited = time.monotonic() - started
+            if waited > self.timeout:
+                raise DeadlineError(
+                    f"Waited {self.timeout:g} s for {what if isinstance(what, str) else what()}. "
+                    "Check that it is running, or raise `timeout`."
+                )
+            if waited >= self.spin:
+                poller = select.poll()
+                for sock in wake:
+                    poller.register(sock, select.POLLIN)
+                poller.poll(min(50, max(1, 50 * waited)))
+        return value
+
+    def in_thread(self, call: Callable[[], T], what: str, check: Callable[[], None]) -> T:
+        """Run a call that may never return, and abandon it at the deadline or when `check` raises."""
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(call())
+            except BaseException as error:
+                future.set_exception(error)
+
+        def finished() -> bool:
+            if not future.done():
+                check()
+            return future.done()
+
+        threading.Thread(target=run, name="crosscard-abandonable", daemon=True).start()
+        self.until(finished, what)
+        return future.result()
