@@ -30,7 +30,9 @@ def test_an_engine_that_is_its_own_worker_gets_its_card():
 
 
 def test_unset_changes_nothing():
-    assert spawn({MASK: "1,2"}, tensor_parallel_size=2)["workers"] == [[{MASK: "1,2"}, {MASK: "1,2"}]]
+    assert spawn({MASK: "1,2", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}, tensor_parallel_size=2)["workers"] == [
+        [{MASK: "1,2"}, {MASK: "1,2"}]
+    ]
 
 
 @pytest.mark.parametrize("cards", ["1", "1,1"])

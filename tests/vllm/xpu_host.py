@@ -10,6 +10,7 @@ To try another vLLM, put its unzipped wheel on PYTHONPATH.
 import contextlib
 import copyreg
 import functools
+import inspect
 import json
 import multiprocessing
 import os
@@ -43,6 +44,11 @@ def placed(index, **rest):
 def spawn(env, **arguments):
     """The masks that vLLM's real spawning code gives each engine, and each worker of each engine."""
     return _ask("_spawn", env=env, arguments=arguments)
+
+
+def parse_serve(words):
+    """What vLLM's own parser makes of the words after `vllm`."""
+    return _ask("_parse_serve", words=words)
 
 
 def vllm_release():
@@ -126,6 +132,7 @@ def _load_vllm():
     from vllm.v1.worker import xpu_worker
 
     ModelRegistry.register_model("GPT2LMHeadModel", gpt2.GPT2LMHeadModel)  # spares vLLM a subprocess to inspect it
+    xpu_worker.XPUWorker._validate_triton = lambda _: None  # for the model runner, in 0.35
     for name in ("XPUModelRunner", "XPUModelRunnerV2"):
         setattr(xpu_worker, name, lambda config, device: SimpleNamespace(device=device))
 
@@ -134,6 +141,15 @@ def _release():
     from vllm import __version_tuple__
 
     return __version_tuple__[:2]
+
+
+def _parse_serve(words):
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = FlexibleArgumentParser()
+    ServeSubcommand().subparser_init(parser.add_subparsers())
+    return json.loads(json.dumps(vars(parser.parse_args(words)), default=repr))
 
 
 def _config(arguments):
@@ -191,16 +207,14 @@ def _spawn(env, arguments):
     copyreg.pickle(type(config), lambda _: (dict, ()))  # the children only report, and need not import vLLM
     os.environ["REPORTS"] = os.path.abspath(tempfile.mkdtemp(dir="."))
     core.EngineCoreProc.run_engine_core = staticmethod(report_masks)
-    manager = utils.CoreEngineProcManager(
-        **({"target_fn": report_masks} if _release() < (0, 22) else {}),
+    manager = _call(
+        utils.CoreEngineProcManager,
+        target_fn=report_masks,
+        executor_class=object,
         local_engine_count=config.parallel_config.data_parallel_size,
         start_index=0,
         local_start_index=0,
         vllm_config=config,
-        local_client=True,
-        handshake_address="",
-        executor_class=object,
-        log_stats=False,
     )
     engines = [_report_of(process) for process in manager.processes]
     workers = _in_forks([(_spawn_workers, config, masks) for masks in engines])
@@ -212,10 +226,14 @@ def _spawn_workers(config, masks):
 
     os.environ.update(masks)
     WorkerProc.worker_main = staticmethod(report_masks)
-    driver = {} if _release() < (0, 22) else {"is_driver_worker": False}
     ranks = range(config.parallel_config.world_size)
-    handles = [WorkerProc.make_worker_process(config, rank, rank, "", None, None, **driver) for rank in ranks]
+    handles = [_call(WorkerProc.make_worker_process, vllm_config=config, local_rank=rank, rank=rank) for rank in ranks]
     return [_report_of(handle.proc) for handle in handles]
+
+
+def _call(function, **known):
+    """The parameters that do not bear on placement differ between releases, and get None."""
+    return function(**{name: known.get(name) for name in inspect.signature(function).parameters})
 
 
 def report_masks(**_):

@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from crosscard.cli.output import print_findings
 from crosscard.errors import UsageError
 from crosscard.placement.names import Device, Layout, Transport
 from crosscard.text import printable
 
 if TYPE_CHECKING:
-    from crosscard.placement.plan import Plan
+    from crosscard.placement.host import Host
+    from crosscard.placement.plan import Choice, Plan
+    from crosscard.placement.request import Request
 
 
 def run(
@@ -71,20 +74,32 @@ def run(
     )
     host = inspect_host(request, device, dict(os.environ), dry_run)
     _say(*host.notes)
-    choice = default_choice(request)
+    probing = host.inventory is not None and not (dry_run or no_probe)
+    choice = _choose(request, host, allow_debug_keys) if probing else default_choice(request)
     planned = plan(request, host, choice)
-    _say(f"{host.device}, layout {planned.layout}, transport {planned.transport}: {choice.reason}", *planned.notes)
+    reason = choice.reason if probing else f"{choice.reason}, not probed"
+    _say(f"{host.device}, layout {planned.layout}, transport {planned.transport}: {reason}", *planned.notes)
     if dry_run:
         print(_as_json(planned) if json else _as_text(planned))
         return
 
     outcome = launch(planned, host.environ, Deadlines(startup_timeout, stop_timeout, freeze_timeout))
     if outcome.last_output:
-        from crosscard.cli.output import print_findings
         from crosscard.doctor.explain import explain_lines
 
         print_findings(explain_lines(outcome.last_output), stderr=True)
     raise typer.Exit(outcome.status)
+
+
+def _choose(request: Request, host: Host, allow_debug_keys: bool) -> Choice:
+    from crosscard.doctor.choose import Refusal, choose
+
+    try:
+        return choose(request, host, allow_debug_keys, progress=_say)
+    except Refusal as refusal:
+        print_findings(refusal.findings, stderr=True)
+        _say(str(refusal))
+        raise typer.Exit(1) from None
 
 
 def _say(*lines: str) -> None:

@@ -10,7 +10,7 @@ from crosscard.errors import UsageError
 
 # One word with its quotes still on, which is what tells `>` from `'>'`.
 _TYPED_WORD = re.compile(r"""(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^\s'"\\])+""", re.DOTALL)
-_CONTINUATION = re.compile(r"('[^']*'|\\[^\r\n])|\\\r?\n")
+_CONTINUATION = re.compile(r"""\\\r?\n|('[^']*'|"(?:\\.|[^"\\])*"|\\.)""", re.DOTALL)
 _OPERATOR = re.compile(r"&&?|\|[|&]?|[0-9&]?>.*|<|[^'\"\\]*;")
 _ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", re.DOTALL)
 _HOME = re.compile(r"([A-Za-z_][A-Za-z0-9_]*=)?~(/|$)")

@@ -1,11 +1,11 @@
 """The variables that put a role on its cards under each layout, and the placements that a layout cannot express."""
 
 from crosscard.cards import Inventory, nvidia
-from crosscard.cards.mask import MASK
+from crosscard.cards.mask import HIERARCHY, MASK, PCI_ORDER
 from crosscard.cards.selector import SELECTOR
 from crosscard.errors import UsageError
 from crosscard.placement.host import Host
-from crosscard.placement.names import Layout
+from crosscard.placement.names import Device, Layout
 from crosscard.placement.request import TRAINER, Request, Role, join_cards
 from crosscard.placement.vllm_install import VllmInstall
 
@@ -48,9 +48,10 @@ def place(role: Role, layout: Layout, host: Host) -> dict[str, str | None]:
         changes = _by_worker_mask(role, host.inventory)
     else:
         changes = host.inventory.show(role.cards)
-    _refuse_own_placement(role, changes)
     # One left in the shell from an earlier run would move the role off its cards.
-    return {name: None for name in _SELECTING if name in host.environ} | changes
+    changes = {name: None for name in _SELECTING if name in host.environ} | changes
+    _refuse_own_placement(role, host, changes)
+    return changes
 
 
 def _require_indexable(role: Role) -> None:
@@ -100,16 +101,18 @@ def _by_worker_mask(role: Role, inventory: Inventory) -> dict[str, str | None]:
     return inventory.show(role.cards[:1]) | {WORKER_MASKS: masks}
 
 
-def _refuse_own_placement(role: Role, changes: dict[str, str | None]) -> None:
+def _refuse_own_placement(role: Role, host: Host, changes: dict[str, str | None]) -> None:
     option = "--trainer-cards" if role.name == TRAINER else "--server-cards"
     if role.vllm and "device-ids" in role.vllm.flags:
         raise UsageError(f"The command of {role.name} has --device-ids. Drop it, and name the cards with {option}.")
-    for name in (MASK, SELECTOR, nvidia.VISIBLE, *_SELECTING):
-        value = role.command.env.get(name)
-        harmless = name == SELECTOR and value in ("level_zero:gpu", "level_zero:*") and name not in changes
-        if name in role.command.env and not harmless and (name not in changes or changes[name] != value):
+    numbering = (MASK, SELECTOR, HIERARCHY, PCI_ORDER) if host.device == Device.XPU else (nvidia.VISIBLE,)
+    for name in (*numbering, *_SELECTING):
+        planned = changes.get(name, host.environ.get(name))
+        typed = role.command.env.get(name, planned)
+        hides_nothing = planned is None and typed in ("level_zero:gpu", "level_zero:*")
+        if typed != planned and not hides_nothing:
             raise UsageError(
-                f"The command of {role.name} sets {name}={value or ''}, which would move it off card(s) "
+                f"The command of {role.name} sets {name}={typed or ''}, which could move it off card(s) "
                 f"{join_cards(role.cards)}. Drop that and use {option}, or set it in front of `crosscard run`, "
-                "so that cards are counted within it."
+                "so that it holds for every role."
             )

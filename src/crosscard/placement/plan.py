@@ -17,6 +17,11 @@ from crosscard.placement.request import Request, Role
 ADDRESS = "CROSSCARD_ADDRESS"
 ALLOW_HIDDEN_PEERS = "CROSSCARD_ALLOW_HIDDEN_PEERS"
 _NEEDS_DEVICE = {Transport.XCCL: Device.XPU, Transport.NCCL: Device.CUDA}
+_OURS_TO_SET = {
+    "CROSSCARD_TRANSPORT": "Use --transport",
+    "CROSSCARD_SERVER_URL": "Drop it, as crosscard takes the URL from the server's command",
+    "VLLM_SERVER_DEV_MODE": "Drop it, as weight sync uses vLLM's development routes",
+}
 
 
 class Choice(msgspec.Struct, frozen=True):
@@ -58,7 +63,7 @@ def default_choice(request: Request) -> Choice:
         return Choice(request.layout, request.transport, "as asked")
     if request.transport == Transport.XCCL:
         return Choice(Layout.INDEX, request.transport, "xccl needs every card visible to every role")
-    return Choice(Layout.MASK, request.transport, "each role sees only its own cards")
+    return Choice(Layout.MASK, request.transport, "the default")
 
 
 def plan(request: Request, host: Host, choice: Choice) -> Plan:
@@ -82,13 +87,14 @@ def plan(request: Request, host: Host, choice: Choice) -> Plan:
         endpoint = None
         if role is request.trainer:
             urls = [each.endpoint.url for each in roles.values() if each.endpoint]
-            _add_for_trainer(request, host, transport, urls, additions)
+            _add_for_trainer(request, apply_changes(host.environ, role.command.env), transport, urls, additions)
         else:
             endpoint = _add_for_server(request, host, role, ports[role.name], address, additions)
         if address and (role is request.trainer or _syncs(request, role)):
             additions.env[ADDRESS] = address
         if transport == Transport.XCCL and _hidden_peers_allowed(request, host, choice):
             additions.env[ALLOW_HIDDEN_PEERS] = "1"
+        _refuse_clash(role, additions.env)
         # Behind a pipe, Python would hold output back, and lose it in a crash.
         unbuffered = {} if "PYTHONUNBUFFERED" in host.environ else {"PYTHONUNBUFFERED": "1"}
         env = {**unbuffered, **role.command.env, **additions.env}
@@ -99,6 +105,15 @@ def plan(request: Request, host: Host, choice: Choice) -> Plan:
 
 def _syncs(request: Request, role: Role) -> bool:
     return request.trainer is not None or request.sync or (role.vllm is not None and server.asks_for_sync(role.vllm))
+
+
+def _refuse_clash(role: Role, env: Mapping[str, str | None]) -> None:
+    for name, remedy in _OURS_TO_SET.items():
+        if name in env and role.command.env.get(name, env[name]) != env[name]:
+            raise UsageError(
+                f"The command of {role.name} sets {name}={role.command.env[name] or ''}, but this run needs "
+                f"{env[name]}. {remedy}."
+            )
 
 
 def _given_address(request: Request, host: Host) -> str:
@@ -171,7 +186,7 @@ def _add_for_server(
 
 
 def _add_for_trainer(
-    request: Request, host: Host, transport: Transport, urls: list[str], additions: server.Additions
+    request: Request, environ: Mapping[str, str], transport: Transport, urls: list[str], additions: server.Additions
 ) -> None:
     additions.env["CROSSCARD_TRANSPORT"] = str(transport)
     if not urls and request.server_url:
@@ -180,8 +195,8 @@ def _add_for_trainer(
         return
     additions.env["CROSSCARD_SERVER_URL"] = ",".join(urls)
     # TRL's client would send its requests for our own server to the site's proxy.
-    if request.servers and any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in host.environ):
-        exempt = host.environ.get("no_proxy") or host.environ.get("NO_PROXY", "")
+    if request.servers and any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in environ):
+        exempt = environ.get("no_proxy") or environ.get("NO_PROXY", "")
         if exempt != "*":
             hosts = [*filter(None, exempt.split(",")), *(Endpoint.from_url(url).host for url in urls)]
             additions.env["no_proxy"] = ",".join(dict.fromkeys(hosts))

@@ -173,7 +173,11 @@ class Supervisor:
         deadline = time.monotonic() + self._deadlines.stop
         while trainer.ending() is None and not self._signals and self._patient(deadline):
             time.sleep(_TICK)
-        return trainer.ending() or _Ending(f"{server.name} ended while the trainer was running", 1, server)
+        last = trainer.ending()
+        if last and last.status == 0:
+            return last
+        # vLLM exits with 0 after its engine has died, so the cause is in the server's output.
+        return _Ending(f"{server.name} ended while the trainer was running", last.status if last else 1, server)
 
     def _patient(self, deadline: float) -> bool:
         self._listen(0)

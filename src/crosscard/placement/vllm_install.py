@@ -45,7 +45,7 @@ def find_vllm(argv: Sequence[str], program: int, environ: Mapping[str, str], use
     prefix, name = argv[:program], argv[program]
     python: list[str] | None = None
     if not prefix or os.path.basename(prefix[0]) in _TRANSPARENT:
-        python = _interpreter(name, environ)
+        python = find_interpreter(name, environ)
     elif use_runner and os.path.basename(prefix[0]) in _RUNNERS and "run" in prefix:
         python = [*prefix, name if is_python(name) else "python"]
     if python is None:
@@ -59,7 +59,8 @@ def find_vllm(argv: Sequence[str], program: int, environ: Mapping[str, str], use
         return None
 
 
-def _interpreter(program: str, environ: Mapping[str, str]) -> list[str] | None:
+def find_interpreter(program: str, environ: Mapping[str, str]) -> list[str] | None:
+    """The command that starts the Python which `program` is, or runs under."""
     path = shutil.which(program, path=environ.get("PATH", os.defpath))
     if path is None:
         return None

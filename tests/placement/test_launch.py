@@ -1,0 +1,138 @@
+import os
+import signal
+import socket
+
+import psutil
+import pytest
+
+from tests.placement.roles import SERVER, TRAINER, free_port, python, wait_until
+
+
+def job(start, *options, trainer=TRAINER, port=None):
+    return start("--server", python(SERVER, "--port", port or free_port()), "--trainer", python(trainer), *options)
+
+
+def test_the_trainer_starts_once_the_server_is_healthy_and_ends_the_run(start):
+    trainer = """
+import os, urllib.request
+print(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(os.environ["CROSSCARD_SERVER_URL"]).status)
+print(oct(os.stat(os.path.dirname(os.environ["CROSSCARD_ADDRESS"])).st_mode))
+"""
+    run = job(start, trainer=trainer)
+    assert run.finish() == 0
+    assert "[trainer] 200\n[trainer] 0o40700\n" in run.out
+    assert run.out.index("[server] health 200") < run.out.index("[trainer]")
+
+
+def test_a_failed_role_gives_its_status_and_is_explained(start):
+    run = job(start, trainer="print('RuntimeError: No XPU devices are available.'); raise SystemExit(7)")
+    assert run.finish() == 7
+    assert "trainer failed with status 7\nno-device:" in run.err
+
+
+@pytest.mark.parametrize(
+    ("server", "status", "message"),
+    [
+        ("raise SystemExit(5)", 5, "server failed with status 5"),
+        ("pass", 1, "server ended before the trainer could start"),
+        ("import time; time.sleep(600)", 124, "server was not healthy"),
+    ],
+)
+def test_the_trainer_never_starts_without_its_server(start, server, status, message):
+    timeout = "0.3" if status == 124 else "30"
+    run = start("--server", python(server, "--port", free_port()), "--trainer", "echo hi", "--startup-timeout", timeout)
+    assert (run.finish(), run.out) == (status, "")
+    assert message in run.err
+
+
+def test_a_server_that_quits_under_the_trainer_fails_the_run(start):
+    run = start("--server", "true", "--trainer", "sleep 600")
+    assert run.finish() == 1
+    assert "server ended while the trainer was running" in run.err
+
+
+@pytest.mark.parametrize("role", ["server", "trainer"])
+@pytest.mark.parametrize(("fault", "status"), [(signal.SIGKILL, 137), (signal.SIGSTOP, 124)], ids=["kill", "freeze"])
+def test_a_killed_or_frozen_role_ends_the_run(start, role, fault, status):
+    run = job(start, "--freeze-timeout", "1")
+    run.pid("trainer")
+    os.kill(run.pid(role), fault)
+    assert run.finish() == status
+    assert role in run.err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_to_the_launcher_stops_the_tree(start, number):
+    run = job(start, *(["--stop-timeout", "2"] if number == signal.SIGINT else []))
+    run.pid("trainer")
+    os.killpg(run.launcher.pid, number)
+    assert run.finish() == 128 + number
+    assert ("[trainer] saved a checkpoint" in run.out) == (number == signal.SIGINT)
+
+
+def test_a_second_ctrl_c_does_not_wait(start):
+    run = job(start, "--stop-timeout", "600")
+    run.pid("trainer")
+    wait_until(lambda: run.launcher.send_signal(signal.SIGINT) or run.launcher.poll())
+    assert run.leftovers() == []
+
+
+def test_a_killed_launcher_leaves_nothing_to_block_the_next_run(start):
+    port = free_port()
+    run = job(start, port=port)
+    run.pid("trainer")
+    os.killpg(run.launcher.pid, signal.SIGKILL)
+    wait_until(lambda: not run.leftovers())
+    assert job(start, trainer="pass", port=port).finish() == 0
+
+
+def test_a_frozen_launcher_holds_up_neither_the_job_nor_the_next_run(start):
+    port = free_port()
+    run = job(start, port=port)
+    trainer = run.pid("trainer")
+    run.launcher.send_signal(signal.SIGSTOP)
+    os.kill(trainer, signal.SIGKILL)
+    wait_until(lambda: run.leftovers() == [psutil.Process(run.launcher.pid)])
+    assert job(start, trainer="pass", port=port).finish() == 0
+    run.launcher.send_signal(signal.SIGCONT)
+    assert run.finish() == 137
+
+
+def test_a_killed_supervisor_leaves_nothing(start):
+    run = job(start)
+    psutil.Process(run.pid("trainer")).parent().kill()
+    assert run.finish() == 1
+
+
+def test_a_busy_port_is_refused_before_anything_starts(start):
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as holder:
+        port = holder.getsockname()[1]
+        run = job(start, port=port)
+        assert (run.finish(), run.out) == (2, "")
+    assert f"Port {port} on 127.0.0.1 is in use" in run.err
+
+
+def test_a_port_is_busy_while_another_runs_server_is_still_loading(start):
+    port = free_port()
+    loading = start("--server", python("import time; time.sleep(600)", "--port", port))
+    wait_until(lambda: "waiting for server" in loading.err)
+    assert job(start, port=port).finish() == 2
+
+
+def test_a_mistyped_trainer_is_refused_before_the_server_starts(start):
+    run = start("--server", "echo started", "--trainer", "pyhton t.py")
+    assert (run.finish(), run.out) == (2, "")
+    assert "'pyhton' is not an executable file" in run.err
+
+
+def test_no_shell_reads_the_command(start):
+    run = start("--trainer", "echo $HOME $(echo a) `echo b` * 'c; echo d'")
+    assert (run.finish(), run.out) == (0, "[trainer] $HOME $(echo a) `echo b` * c; echo d\n")
+
+
+def test_output_stays_text(start):
+    data = b"\x1b[31mred\x1b[0m [bold]\x1b]0;title\x07\xff\r\n\r10%\r100%\n\n"
+    run = start("--trainer", python(f"import os; os.write(2, {data!r} + b'x' * 70000)"))
+    assert run.finish() == 0
+    lines = ["red [bold]\\x1b]0;title\\x07\ufffd", "10%", "100%", "", "x" * 65536, "x" * 4464]
+    assert run.out == "".join(f"[trainer] {line}\n" for line in lines)
