@@ -43,3 +43,5 @@ class Problem:
     id: Literal["misleading-mask", "bad-selector", "no-device", "driver-hang", "driver-crash"]
     """The finding it amounts to."""
     text: str
+    minor: bool = False
+    """Worth a mention, but no fault."""

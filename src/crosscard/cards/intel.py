@@ -10,6 +10,9 @@ from crosscard.cards.mask import HIERARCHIES, HIERARCHY, MASK, is_composite, mas
 from crosscard.cards.selector import SELECTOR, read_selector
 from crosscard.errors import UsageError
 
+_FEWEST_TO_TRY = 4
+"""Mask numbers, as tiles and the GPUs of WSL are not on the PCI bus."""
+
 _Tiles = dict[str, list[Card]]
 """The tiles of each whole GPU, by its UUID."""
 
@@ -18,32 +21,26 @@ def list_cards(env: Mapping[str, str], python: str) -> tuple[list[Card], list[Pr
     mask = env.get(MASK)
     whole, *masked = _ask([None] if mask is None else [None, mask], env, python)
     listed, tiles = _parse(whole)
-    problems = _unseen(listed, whole)
     if _broke(whole):
-        # Cards beyond the mask may be what breaks the driver. Those within it can still be used.
-        problems = [_failure(whole, "with every card visible")]
-        return (_within_mask_only(masked[0], env) if masked else []), problems
+        return _one_by_one(env, python), [_failure(whole, "with every card visible")]
+    problems = _unseen(listed, whole)
     if not listed:
         return [], problems
 
     if env.get(HIERARCHY, "FLAT") not in HIERARCHIES:
         text = f"{HIERARCHY}={env[HIERARCHY]!r} is ignored. The runtime knows {', '.join(HIERARCHIES)}."
         problems.append(Problem("misleading-mask", text))
-    ordered = mask_order(listed, env)
+    ordered = _ask_order(mask_order(listed, env), env, python)
     reading = read_mask(mask, [len(tiles[card.uuid]) or 1 for card in ordered], is_composite(listed, env))
     problems += [Problem("misleading-mask", text) for text in reading.warnings]
     expected = {(ordered[n] if t is None else tiles[ordered[n].uuid][t]).uuid for n, t in reading.shown}
     seen, seen_tiles = _parse(masked[0]) if masked else (listed, tiles)
-    surprised = {card.uuid for card in seen} != expected
     if masked and _broke(masked[0]):
-        surprised = False
         problems += [] if reading.fatal else [_failure(masked[0], f"with {MASK}={mask!r}")]
-    elif surprised:
+    elif {card.uuid for card in seen} != expected:
         shown = ", ".join(card.pci or card.uuid for card in seen) or "nothing"
         text = f"{MASK}={mask!r} shows {shown}, which is not what Intel's rules predict. The driver's answer is used."
         problems.append(Problem("misleading-mask", text))
-    if surprised or ordered != listed or any(card.pci is None for card in listed[1:]):
-        ordered = _ask_order(ordered, env, python)
 
     selection = read_selector(env.get(SELECTOR), [len(seen_tiles[card.uuid]) or 1 for card in seen])
     problems += [Problem("bad-selector" if selection.fatal else "misleading-mask", w) for w in selection.warnings]
@@ -97,6 +94,8 @@ def _parse(outcome: Outcome) -> tuple[list[Card], _Tiles]:
 
 def _ask_order(ordered: list[Card], env: Mapping[str, str], python: str) -> list[Card]:
     """Has the driver say which card each mask number means. Keeps `ordered` if its answers do not add up."""
+    if len(ordered) == 1:
+        return ordered
     answers = [_parse(outcome)[0] for outcome in _ask([str(n) for n in range(len(ordered))], env, python)]
     uuids = [cards[0].uuid for cards in answers if len(cards) == 1]
     if sorted(uuids) != sorted(card.uuid for card in ordered):
@@ -116,16 +115,21 @@ def _number(ordered: Sequence[Card], tiles: _Tiles, visible: Sequence[Card]) -> 
     return [sysfs.with_kernel_facts(card) for card in cards]
 
 
-def _within_mask_only(masked: Outcome, env: Mapping[str, str]) -> list[Card]:
-    """The cards that a mask of plain, valid numbers shows, where the host's full list cannot be had."""
-    seen, _ = _parse(masked)
-    entries = {entry.strip() for entry in env[MASK].split(",")}
-    if not all(entry.isascii() and entry.isdigit() for entry in entries) or len(entries) != len(seen):
+def _one_by_one(env: Mapping[str, str], python: str) -> list[Card]:
+    """The cards within the mask, if each works alone: a driver may break only on a pair, or on a card beyond it."""
+    count = max(len(sysfs.intel_gpus()), _FEWEST_TO_TRY)
+    entries = [(n, str(n) if t is None else f"{n}.{t}") for n, t in read_mask(env.get(MASK), [2] * count, True).shown]
+    outcomes = _ask([entry for _, entry in entries], env, python)
+    if any(map(_broke, outcomes)):
         return []
-    numbers = dict(zip((card.uuid for card in mask_order(seen, env)), sorted(map(int, entries)), strict=True))
-    visible = [seen[at] for at, _ in read_selector(env.get(SELECTOR), [1] * len(seen)).shown]
-    cards = _number(seen, {card.uuid: [] for card in seen}, visible)
-    return [replace(card, card=numbers[card.uuid], mask_entry=str(numbers[card.uuid])) for card in cards]
+    found = [
+        replace(sysfs.with_kernel_facts(card), card=number, mask_entry=entry)
+        for (number, entry), outcome in zip(entries, outcomes, strict=True)
+        for card in _parse(outcome)[0]
+    ]
+    found.sort(key=lambda card: card.integrated)
+    shown = [at for at, _ in read_selector(env.get(SELECTOR), [1] * len(found)).shown]
+    return [replace(card, index=shown.index(at) if at in shown else None) for at, card in enumerate(found)]
 
 
 def _broke(outcome: Outcome) -> bool:
@@ -145,9 +149,13 @@ def _unseen(listed: Sequence[Card], whole: Outcome) -> list[Problem]:
     else:
         otherwise = f"{whole.detail or 'the runtime does not list it'}. Install or update libze-intel-gpu1"
     missing = [pci for pci in sysfs.intel_gpus() if pci not in {card.pci for card in listed}]
-    # Many desktops have an integrated GPU that only drives a display. It matters only where it is the one GPU.
+    # Many desktops have an integrated GPU that only drives a display. It is named only where no card is listed.
     wanted = [pci for pci in missing if not sysfs.is_integrated(pci)] or ([] if listed else missing)
     return [
-        Problem("no-device", f"The runtime cannot see the Intel GPU at {pci}: {sysfs.why_unseen(pci) or otherwise}.")
+        Problem(
+            "no-device",
+            f"The runtime cannot see the Intel GPU at {pci}: {sysfs.why_unseen(pci) or otherwise}.",
+            minor=sysfs.is_integrated(pci),
+        )
         for pci in wanted
     ]

@@ -1,0 +1,1 @@
+"""Probes a host in child processes, and turns what they and logs show into findings."""

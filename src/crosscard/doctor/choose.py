@@ -1,0 +1,204 @@
+"""Picks a layout and a transport for `crosscard run`, by probing only what they depend on."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import psutil
+
+from crosscard.cards import Inventory, apply_changes
+from crosscard.doctor import remedies
+from crosscard.doctor.diagnosis import diagnose, merge
+from crosscard.doctor.findings import Finding, finding
+from crosscard.doctor.prober import COLLECTIVE, Prober, Seat, read_software
+from crosscard.doctor.results import LEVEL_ZERO, TORCH, Name, Probe
+from crosscard.errors import CrosscardError, UsageError
+from crosscard.placement.host import Host
+from crosscard.placement.names import Layout, Transport
+from crosscard.placement.plan import ALLOW_HIDDEN_PEERS, Choice, default_choice, plan
+from crosscard.placement.request import TRAINER, Request, Role
+from crosscard.placement.vllm_command import is_python
+from crosscard.placement.vllm_install import find_interpreter
+
+
+class Refusal(CrosscardError):
+    """No layout passed its probes."""
+
+    def __init__(self, reason: str, findings: Sequence[Finding]) -> None:
+        super().__init__(f"Nothing was started, as {reason}. --no-probe starts without testing.")
+        self.findings = tuple(findings)
+
+
+class _Unfit(Exception):
+    """Why one layout will not do."""
+
+
+def choose(
+    request: Request, host: Host, allow_debug_keys: bool = False, progress: Callable[[str], None] = lambda _: None
+) -> Choice:
+    """Raises Refusal when nothing passes, and UsageError when no layout can express the request."""
+    inventory = host.inventory
+    if inventory is None:
+        return default_choice(request)
+    if inventory.problems and any(role.cards[-1] >= len(inventory.visible) for role in request.roles):
+        findings = merge(finding(problem.id, problem.text) for problem in inventory.problems)
+        raise Refusal(f"only {len(inventory.visible)} {inventory.device} card(s) can be used", findings)
+
+    layouts = list(_expressible(request, host))
+    trial = _Trial(request, inventory, allow_debug_keys, progress)
+    reasons: dict[Layout, str] = {}
+    # A layout that works as it is comes before one that needs the runtime's behaviour changed.
+    for remedied in (False, True):
+        for layout in layouts:
+            try:
+                return trial.attempt(layout, remedied, [why for other, why in reasons.items() if other != layout])
+            except _Unfit as unfit:
+                reasons[layout] = f"under {layout}, {unfit}"
+    raise Refusal(f"no layout passed: {'; '.join(reasons.values())}", trial.findings())
+
+
+def _expressible(request: Request, host: Host) -> Iterator[Layout]:
+    layouts = [default_choice(request).layout]
+    if request.layout == Layout.AUTO:
+        layouts.append(Layout.MASK)
+        if any(role.vllm and len(role.cards) > 1 for role in request.servers):
+            layouts.append(Layout.WORKER_MASK)
+    errors = []
+    for layout in dict.fromkeys(layouts):
+        try:
+            plan(request, host, Choice(layout, request.transport, "", hidden_peers_work=True))
+        except UsageError as error:
+            errors.append(error)
+        else:
+            yield layout
+    if len(errors) == len(set(layouts)):
+        raise errors[0]
+
+
+class _Trial:
+    def __init__(
+        self, request: Request, inventory: Inventory, allow_debug_keys: bool, progress: Callable[[str], None]
+    ) -> None:
+        self._request = request
+        self._inventory = inventory
+        self._allow_debug_keys = allow_debug_keys
+        self._prober = Prober(inventory, inventory.env, progress)
+        self._pythons = {role.name: _python_with_torch(role, inventory) for role in request.roles}
+        self._said: list[str] = []
+
+    def findings(self) -> list[Finding]:
+        return merge(diagnose(self._prober.probes))
+
+    def attempt(self, layout: Layout, remedied: bool, rejected: Sequence[str]) -> Choice:
+        """`rejected` says why the layouts before this one were passed over."""
+        self._said = []
+        seats = {role.name: self._fit(role, self._seats(role, layout), remedied) for role in self._request.roles}
+        for role in self._request.roles:
+            workers = seats[role.name][: role.vllm.workers if role.vllm else None]
+            if len(workers) > 1:
+                self._broadcast(COLLECTIVE[self._inventory.device], workers, f"within {role.name}")
+        transport = self._request.transport
+        if syncs := bool(self._request.trainer and self._request.servers):
+            receivers = [seat for role in self._request.servers for seat in seats[role.name]]
+            transport = self._transport(seats[TRAINER][0], receivers)
+
+        if all(self._pythons.values()):
+            summary = "passed the probes through torch"
+        elif self._inventory.device == "xpu":
+            summary = "passed the probes through Level Zero, as no torch for XPU was found"
+        else:
+            summary = "not probed, as no torch for CUDA was found"
+        env = {name: remedies.variables(own[0].setting) for name, own in seats.items() if own[0].setting}
+        hidden_peers_work = syncs and transport == Transport.XCCL and layout != Layout.INDEX
+        return Choice(layout, transport, "; ".join([summary, *self._said, *rejected]), env, hidden_peers_work)
+
+    def _seats(self, role: Role, layout: Layout) -> list[Seat]:
+        python = self._pythons[role.name] or sys.executable
+        if layout == Layout.WORKER_MASK and role.name != TRAINER:
+            return [Seat(card, (card,), python, role.command.env) for card in role.cards]
+        shown = None if layout == Layout.INDEX else role.cards
+        return [Seat(card, shown, python, role.command.env) for card in role.cards]
+
+    def _fit(self, role: Role, seats: list[Seat], remedied: bool) -> list[Seat]:
+        """`seats` once memory works in them, with the remedies that this took."""
+        on_intel = self._inventory.device == "xpu"
+        if not self._pythons[role.name] and not on_intel:
+            return seats
+        layer = TORCH if self._pythons[role.name] else LEVEL_ZERO
+        if failure := _failure(self._prober.each("allocate", layer, seats)):
+            alone = [replace(seat, shown=(seat.card,)) for seat in seats]
+            if hopeless := _failure(self._prober.each("allocate", layer, alone)):
+                raise Refusal(f"{role.name} cannot use {hopeless.cards[0]}, even alone", self.findings())
+            if not (remedied and on_intel and failure.status != "hang"):
+                raise _Unfit(f"{role.name} cannot allocate with several cards visible")
+            seats = self._cure("allocate", layer, seats, role.name, "cannot allocate with several cards visible")
+
+        several = len(seats[0].shown or self._inventory.together) > 1
+        if on_intel and several and self._prober.each("host-ram", layer, seats[:1])[0].status == "fail":
+            fault = "would fill host RAM in step with card memory"
+            mirrored = sum(self._inventory.visible[seat.card].memory_bytes or sys.maxsize for seat in seats)
+            if not remedied:
+                raise _Unfit(f"{role.name} {fault}")
+            if not self._allow_debug_keys and mirrored < psutil.virtual_memory().available // 2:
+                self._said.append(f"{role.name} {fault}, but the host has room for that")
+            else:
+                seats = self._cure("host-ram", layer, seats, role.name, fault)
+        return seats
+
+    def _cure(self, name: Name, layer: str, seats: list[Seat], role: str, fault: str) -> list[Seat]:
+        for setting in remedies.PROMISING[name]:
+            if layer == LEVEL_ZERO and not remedies.reaches_driver(setting):
+                continue
+            words = " ".join(dict.fromkeys(f"{seats[0].setting} {setting}".split()))
+            cured = [replace(seat, setting=words) for seat in seats]
+            if _failure(self._prober.each(name, layer, cured if name == "allocate" else cured[:1])):
+                continue
+            if remedies.is_debug_key(setting) and not self._allow_debug_keys:
+                raise _Unfit(f"{role} {fault}, and only Intel's debug keys help (--allow-debug-keys consents to them)")
+            self._said.append(f"{role} gets {setting}, without which it {fault}")
+            return cured
+        raise _Unfit(f"{role} {fault}, and no remedy helps")
+
+    def _transport(self, sender: Seat, receivers: Sequence[Seat]) -> Transport:
+        transport = self._request.transport
+        if transport in (Transport.AUTO, Transport.SHM):
+            if not all(self._pythons.values()) or not self._prober.group("sync", "shm", [sender, receivers[0]]).failed:
+                return transport
+            if transport == Transport.SHM:
+                raise _Unfit("a sync through shared memory failed")
+            self._said.append("a sync through shared memory failed (see `crosscard doctor`)")
+            transport = Transport.GLOO
+        self._broadcast(str(transport), [sender, *receivers], "from the trainer")
+        return transport
+
+    def _broadcast(self, backend: str, seats: Sequence[Seat], where: str) -> None:
+        can_probe = all(seat.python in self._pythons.values() for seat in seats)
+        status = self._prober.group("broadcast", backend, seats).status if can_probe else "skip"
+        if status not in ("pass", "skip"):
+            raise _Unfit(f"the {backend} broadcast {where} {'hung' if status == 'hang' else 'failed'}")
+        # oneCCL's own check: every card in a communicator must be visible to every member.
+        cards = {seat.card for seat in seats}
+        hidden = backend == "xccl" and any(seat.shown and not cards <= set(seat.shown) for seat in seats)
+        consent = self._inventory.env.get(ALLOW_HIDDEN_PEERS, seats[0].changes.get(ALLOW_HIDDEN_PEERS)) == "1"
+        if hidden and status == "skip" and not consent:
+            raise _Unfit(
+                f"an xccl collective {where} would cross masks, which can hang, and no torch for XPU was found to "
+                f"test it with ({ALLOW_HIDDEN_PEERS}=1 accepts the risk)"
+            )
+
+
+def _failure(probes: Sequence[Probe]) -> Probe | None:
+    return next((probe for probe in probes if probe.failed), None)
+
+
+def _python_with_torch(role: Role, inventory: Inventory) -> str | None:
+    """The role's own interpreter, or else ours, if its torch can use the cards."""
+    env = apply_changes(inventory.env, role.command.env)
+    own = find_interpreter(role.command.argv[role.vllm.program if role.vllm else 0], env) or []
+    # A script's first line may go through `env`, or add options.
+    for python in dict.fromkeys([*filter(is_python, own), sys.executable]):
+        with contextlib.suppress(UsageError):
+            if read_software(python, env).torch_device == inventory.device:
+                return python
+    return None

@@ -1,0 +1,51 @@
+"""Takes user names, host names, addresses and tokens out of text that is meant to be posted."""
+
+import contextlib
+import os
+import pwd
+import re
+import socket
+from collections.abc import Callable, Mapping
+
+_SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|(^|_)KEY($|_)")
+_SHORTEST_SECRET = 6
+_SHAPES = (
+    (r"\b(hf_|ghp_|gho_|github_pat_|glpat-|sk-|xox[bp]-|AKIA)[\w-]{12,}", "<token>"),
+    (r"(?i)\b(bearer |(?:token|secret|password|api[_-]?key)[\"']?[=:] ?)[^\s&]+", r"\1<token>"),
+    (r"(?<=://)[^/\s]+", "<host>"),
+    (r"(/home/|/Users/|/users/)[^/\s:]+", r"\1<user>"),
+    (r"[\w.+-]{1,64}@[\w-]+(\.[\w-]+)*", "<user>@<host>"),
+)
+_ADDRESS = re.compile(r"(?<![\w.])(?!127\.)(?:[0-9]{1,3}\.){3}[0-9]{1,3}(?!\w|\.[0-9])")
+
+
+def is_secret(variable: str) -> bool:
+    return bool(_SECRET_NAME.search(variable.upper()))
+
+
+def redactor(env: Mapping[str, str]) -> Callable[[str], str]:
+    host = socket.gethostname()
+    names = dict.fromkeys((host, host.partition(".")[0], env.get("HOSTNAME", "")), "<host>")
+    names |= {env.get(variable, ""): "<user>" for variable in ("USER", "LOGNAME", "SUDO_USER")}
+    with contextlib.suppress(KeyError):  # Containers often run as a user with no name.
+        names[pwd.getpwuid(os.getuid()).pw_name] = "<user>"
+    exact = {value: "<token>" for name, value in env.items() if is_secret(name) and len(value) >= _SHORTEST_SECRET}
+    if len(home := env.get("HOME", "").rstrip("/")) > 1:
+        names[home] = "~"
+    names.pop("", None)
+    known = [re.escape(text) for text in sorted(exact, key=len, reverse=True)]
+    known += [rf"(?<![^\W_]){re.escape(text)}(?![^\W_])" for text in sorted(names, key=len, reverse=True)]
+    pattern, replacements = re.compile("|".join(known)), names | exact
+
+    def redact(text: str) -> str:
+        text = pattern.sub(lambda match: replacements[match[0]], text)
+        for shape, replacement in _SHAPES:
+            text = re.sub(shape, replacement, text)
+        return text
+
+    return redact
+
+
+def without_addresses(text: str) -> str:
+    """Apart from the rest, as a version such as 2021.17.1.2 or 6.6.87.2 can look like an address."""
+    return _ADDRESS.sub("<address>", text)
