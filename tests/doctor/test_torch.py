@@ -1,0 +1,72 @@
+"""The probes that go through the real torch: on the CPU, over the test driver, and on real cards."""
+
+import json
+import os
+import sys
+
+import pytest
+
+from crosscard.cards import preferred, survey
+from crosscard.doctor import remedies
+from crosscard.doctor.choose import choose
+from crosscard.doctor.examine import examine
+from crosscard.doctor.prober import Prober, Seat
+from crosscard.placement.host import inspect_host
+from crosscard.placement.names import Device, Layout
+from crosscard.placement.request import read_request
+from tests.level_zero.hosts import PAIR, TRIO, XPU_TORCH, Host, crosscard
+
+
+def test_a_sync_on_the_cpu():
+    probe = Prober(None, os.environ, print).group("sync", "shm", [Seat(0, None)] * 2)
+    assert probe.status == "pass", probe
+    assert probe.detail.startswith("shm")
+
+
+@pytest.mark.slow
+def test_a_fault_above_level_zero_and_a_hang_across_masks(monkeypatch):
+    # Each remedy costs an import of torch, and test_verdicts.py sees that all are tried.
+    monkeypatch.setattr(remedies, "OFTEN_SUGGESTED", ())
+    monkeypatch.setitem(remedies.PROMISING, "allocate", remedies.RESIDENCY[:2])
+    env = Host(PAIR, "runtime-oom masked-xccl-hang").env(PYTHONPATH=XPU_TORCH, CROSSCARD_PROBE_TIMEOUT="5")
+    result = examine(env, sys.executable, print)
+    oom, hang = result.findings
+    assert (oom.id, hang.id) == ("false-oom", "mask-hides-peer")
+    assert oom.evidence[-3:] == (
+        "Level Zero passes, so it fails above that: in the SYCL runtime or torch.",
+        f"Worked: {remedies.RESIDENCY[0]}",
+        f"Did not work: {remedies.RESIDENCY[1]}",
+    )
+    assert [probe.status for probe in result.probes if probe.name == "sync"] == ["pass"]
+    assert result.command.endswith("--layout mask --transport shm")
+
+
+@pytest.mark.slow
+def test_with_peers_visible_only_the_broadcast_is_wrong():
+    result = examine(Host(PAIR, "xccl-corrupt").env(PYTHONPATH=XPU_TORCH), sys.executable, print)
+    assert [found.id for found in result.findings if found.id != "ccl-ipc-exchange"] == ["collective-failed"]
+    assert {(probe.name, probe.detail) for probe in result.probes if probe.failed} == {
+        ("broadcast", "1 of 8388608 values arrived wrong")
+    }
+    assert {probe.name for probe in result.probes if probe.layer == "torch"} == {"allocate", "host-ram", "peer-copy"}
+
+
+@pytest.mark.slow
+def test_a_tensor_parallel_server_on_a_false_oom_host_gets_worker_masks():
+    request = read_request(servers=["vllm serve M -tp 2"], server_cards=["1,2"])
+    env = Host(TRIO, "peer-residency").env(PYTHONPATH=XPU_TORCH, PATH=os.defpath)
+    lines = []
+    choice = choose(request, inspect_host(request, Device.AUTO, env, dry_run=False), progress=lines.append)
+    assert (choice.layout, choice.env) == (Layout.WORKER_MASK, {})
+    assert lines[-1] == "probing broadcast through xccl on xpu:1 and xpu:2, masked"
+
+
+@pytest.mark.gpu
+def test_doctor_on_real_cards():
+    inventory = preferred(survey())
+    if inventory is None:
+        pytest.skip("needs a card")
+    done = crosscard("doctor", "--json", env=os.environ)
+    probes = json.loads(done.stdout)["probes"]
+    passed = {(p["name"], p["cards"][0]) for p in probes if p["status"] == "pass" and p["layer"] in ("torch", "shm")}
+    assert passed >= {("allocate", f"{inventory.device}:0"), ("sync", f"{inventory.device}:0")}, done.stdout
