@@ -67,7 +67,7 @@ class Run:
         inherited = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
         with open(self._files[0], "w") as out, open(self._files[1], "w") as err:
             self.launcher = subprocess.Popen(
-                [sys.executable, "-m", "crosscard", "run", "--device", "cpu", "--stop-timeout", "0.6", *options],
+                [sys.executable, "-m", "crosscard", "run", "--device", "cpu", "--stop-timeout", "0.2", *options],
                 env=inherited | {"RUN_MARK": self.mark, "TMPDIR": str(folder), **dict(env)},
                 cwd=folder,
                 stdout=out,

@@ -4,10 +4,13 @@ import shlex
 import subprocess
 import sys
 import venv
+from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 from crosscard.cards import Inventory
+from crosscard.cli import app
 from crosscard.placement.host import inspect_host
 from crosscard.placement.names import Device
 from crosscard.placement.request import read_request
@@ -86,3 +89,16 @@ def test_the_servers_own_vllm_is_found(old_environment, command, use_runner, fou
     [role] = read_request(servers=[command.format(old_environment)]).servers
     install = find_vllm(role.command.argv, role.vllm.program, {"PATH": os.defpath} | role.command.env, use_runner)
     assert install == (VllmInstall("0.14.0+xpu", has_transfer_api=False, has_plugin=False) if found else None)
+
+
+def manual_commands():
+    page = (Path(__file__).parents[2] / "docs/placement.md").read_text().replace("\\\n", "")
+    return [shlex.split(line)[1:] for line in page.splitlines() if line.startswith("crosscard run ")]
+
+
+@pytest.mark.parametrize("arguments", manual_commands(), ids=lambda arguments: " ".join(arguments)[:40])
+def test_the_manuals_commands_give_a_plan(arguments, monkeypatch):
+    monkeypatch.setattr("crosscard.cards.take_inventory", lambda device, env: Inventory(device, ()))
+    result = CliRunner().invoke(app, [*arguments, "--device", "xpu", "--dry-run"], catch_exceptions=False)
+    assert result.exit_code == 0
+    assert result.stdout.count(", on card(s) ") == arguments.count("--server") + arguments.count("--trainer")

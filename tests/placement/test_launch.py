@@ -1,6 +1,8 @@
 import os
 import signal
 import socket
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -51,10 +53,14 @@ def test_a_server_that_quits_under_the_trainer_fails_the_run(start):
     assert "server ended while the trainer was running" in run.err
 
 
+def test_a_trainer_may_finish_just_after_its_server(start):
+    assert start("--server", "true", "--trainer", "sleep 0.3", "--stop-timeout", "30").finish() == 0
+
+
 @pytest.mark.parametrize("role", ["server", "trainer"])
 @pytest.mark.parametrize(("fault", "status"), [(signal.SIGKILL, 137), (signal.SIGSTOP, 124)], ids=["kill", "freeze"])
 def test_a_killed_or_frozen_role_ends_the_run(start, role, fault, status):
-    run = job(start, "--freeze-timeout", "1")
+    run = job(start, "--freeze-timeout", "0")
     run.pid("trainer")
     os.kill(run.pid(role), fault)
     assert run.finish() == status
@@ -98,10 +104,22 @@ def test_a_frozen_launcher_holds_up_neither_the_job_nor_the_next_run(start):
     assert run.finish() == 137
 
 
-def test_a_killed_supervisor_leaves_nothing(start):
-    run = job(start)
-    psutil.Process(run.pid("trainer")).parent().kill()
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "freeze"])
+def test_a_killed_or_frozen_supervisor_leaves_nothing(start, fault):
+    run = job(start, "--freeze-timeout", "0")
+    psutil.Process(run.pid("trainer")).parent().send_signal(fault)
     assert run.finish() == 1
+
+
+def test_output_that_nobody_reads_does_not_keep_the_roles_alive():
+    command = [sys.executable, "-m", "crosscard", "run", "--device", "cpu", "--trainer", "yes"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as launcher:
+        while not launcher.stdout.readline().startswith(b"[trainer]"):
+            assert launcher.poll() is None
+        [_, trainer] = psutil.Process(launcher.pid).children(recursive=True)
+        wait_until(lambda: trainer.status() == psutil.STATUS_SLEEPING)
+        launcher.kill()
+        wait_until(lambda: not trainer.is_running())
 
 
 def test_a_busy_port_is_refused_before_anything_starts(start):

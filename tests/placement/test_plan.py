@@ -94,6 +94,14 @@ def test_index_on_cuda_shows_every_card_with_the_servers_first():
     assert "CUDA_VISIBLE_DEVICES" not in roles["trainer"].env
 
 
+def test_index_cannot_reach_a_card_of_another_family():
+    cards = tuple(Card(at, "Arc", str(at), index=at, mask_entry=str(at), family=at) for at in range(2))
+    host = Host({}, Inventory("xpu", cards), "/tmp/private")
+    request = read_request("python t.py", None, [SERVE], layout=Layout.INDEX)
+    with pytest.raises(UsageError, match="cannot reach card 1"):
+        plan(request, host, default_choice(request))
+
+
 def test_worker_mask_shows_no_server_process_two_cards():
     env = planned(f"{SERVE} -tp 2", visible="246", layout=Layout.WORKER_MASK).roles["server"].env
     assert (env[MASK], env["CROSSCARD_WORKER_MASKS"]) == ("4", "4,6")

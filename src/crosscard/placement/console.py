@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import select
 import shutil
 import threading
 from collections import deque
@@ -18,6 +19,7 @@ LINE_LIMIT = 1 << 16
 _TAIL_LINES = 2000
 _TAIL_WIDTH = 2000
 _COLOUR_OR_CURSOR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_SAY_SECONDS = 1.0
 _CLEAR_LINE = "\r\x1b[K"
 
 
@@ -30,7 +32,9 @@ class Console:
         self._bar_drawn = False
 
     def say(self, message: str) -> None:
-        # No lock: a pager that holds up stdout must not hold up the thread that stops the roles.
+        # A reader that has stalled must not hold up the thread that stops the roles: no lock, and no long wait.
+        if not select.select([], [2], [], _SAY_SECONDS)[1]:
+            return
         start = _CLEAR_LINE if self._bar_drawn and os.isatty(2) else ""
         _write(2, f"{start}crosscard: {printable(message)}\n")
 

@@ -21,7 +21,7 @@ from crosscard.errors import UsageError
 from crosscard.placement import processes
 from crosscard.placement.console import Console
 from crosscard.placement.plan import Plan
-from crosscard.placement.supervisor import Deadlines, Outcome, Supervisor
+from crosscard.placement.supervisor import ORPHANED_STOP_SECONDS, Deadlines, Outcome, Supervisor
 
 # What a supervisor may need past the stop deadline, to kill the roles and drain their output.
 _SUPERVISOR_SECONDS = 25.0
@@ -52,9 +52,9 @@ def launch(plan: Plan, environ: Mapping[str, str], deadlines: Deadlines) -> Outc
             sys.stdout.flush()
             supervisor.start()
         try:
-            return _await_outcome(ours, signals, deadlines.stop + _SUPERVISOR_SECONDS)
+            return _await_outcome(ours, psutil.Process(supervisor.pid), signals, deadlines)
         finally:
-            deadline = time.monotonic() + min(deadlines.stop, 3)
+            deadline = time.monotonic() + min(deadlines.stop, ORPHANED_STOP_SECONDS)
             processes.stop_tree(tree, lambda: time.monotonic() < deadline)
             supervisor.join(1)
             _remove_folder(plan)
@@ -95,11 +95,15 @@ def _forwarding_signals(supervisor: Connection) -> Iterator[list[float]]:
             signal.signal(number, handler)
 
 
-def _await_outcome(supervisor: Connection, signals: list[float], patience: float) -> Outcome:
+def _await_outcome(pipe: Connection, supervisor: psutil.Process, signals: list[float], deadlines: Deadlines) -> Outcome:
+    seconds_frozen = 0
     with suppress(EOFError, OSError):
-        while not signals or time.monotonic() < signals[0] + patience:
-            if supervisor.poll(1):
-                return msgspec.json.decode(supervisor.recv_bytes(), type=Outcome)
+        while not signals or time.monotonic() < signals[0] + deadlines.stop + _SUPERVISOR_SECONDS:
+            if pipe.poll(1):
+                return msgspec.json.decode(pipe.recv_bytes(), type=Outcome)
+            seconds_frozen = seconds_frozen + 1 if supervisor.status() == psutil.STATUS_STOPPED else 0
+            if seconds_frozen > deadlines.freeze:
+                break
     Console().say("the supervisor process was killed or frozen; stopping")
     return Outcome(1)
 

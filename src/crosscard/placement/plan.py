@@ -172,6 +172,8 @@ def _add_for_server(
     if role.vllm is None:
         start = "" if endpoint or not request.trainer else ", and the trainer starts at once (see --server-url)"
         additions.notes.append(f"{role.name} is not a vLLM command that crosscard knows, so it gets no flags{start}")
+        if syncs:
+            additions.notes.append(f"if {role.name} starts vLLM, give that --host 127.0.0.1: its sync routes are open")
         return endpoint
 
     if syncs:

@@ -17,8 +17,8 @@ from crosscard.placement.request import TRAINER
 
 _TICK = 0.1
 _DRAIN_SECONDS = 10.0
-# With the launcher gone nobody waits for a clean shutdown, and the next run wants the cards.
-_ORPHANED_STOP_SECONDS = 3.0
+# Once the launcher or the supervisor is killed, nobody waits for a clean shutdown, and the next run wants the cards.
+ORPHANED_STOP_SECONDS = 3.0
 
 
 class Deadlines(msgspec.Struct, frozen=True):
@@ -182,7 +182,7 @@ class Supervisor:
     def _patient(self, deadline: float) -> bool:
         self._listen(0)
         if self._orphaned_at is not None:
-            deadline = min(deadline, self._orphaned_at + _ORPHANED_STOP_SECONDS)
+            deadline = min(deadline, self._orphaned_at + ORPHANED_STOP_SECONDS)
         return time.monotonic() < deadline and self._signals.count(signal.SIGINT) < 2
 
     def _stop(self) -> None:
