@@ -40,7 +40,7 @@ def authenticate(address: Address, sock: socket.socket, waiter: Waiter) -> Chann
         door = _try_door(admit.door)
         if door is None and not address.token:
             raise ProtocolError(
-                f"The sender at {address.text} is another user's, or on another host. Set CROSSCARD_TOKEN on both sides."
+                f"The sender at {address.text} is another user's or host's. Set CROSSCARD_TOKEN on both sides."
             )
     except BaseException as error:
         channel.close(error)

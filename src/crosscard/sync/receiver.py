@@ -15,7 +15,7 @@ from crosscard.sync.endpoint import Endpoint
 from crosscard.sync.held import HeldTarget
 from crosscard.sync.inlet import Inlet
 from crosscard.sync.manifest import TensorSpec, parse_manifest
-from crosscard.sync.messages import Accept, Begin, Entries, Hello, Message, Offer, Prepared, Welcome, rows_of
+from crosscard.sync.messages import Accept, Begin, Entries, Failure, Hello, Message, Offer, Prepared, Welcome, rows_of
 from crosscard.sync.report import Report
 from crosscard.sync.source import Held
 from crosscard.sync.subscriber import Subscriber
@@ -73,25 +73,34 @@ class Receiver(Endpoint):
                     self._answer(connection, message)
 
     def _connect(self) -> tuple[_Connection, Inlet]:
-        lost = None
-        if self._connection and self._connection.inlet:
-            try:
-                self._connection.channel.check_alive()
-                return self._connection, self._connection.inlet
-            except CrosscardError as error:
-                lost = error
+        if self._connection is None or self._connection.inlet is None:
+            return self._dial(self._waiter, self._waiter)
+        try:
+            self._connection.channel.check_alive()
+        except CrosscardError as error:
+            lost, failed = error, isinstance(self._connection.channel.farewell, Failure)
+        else:
+            return self._connection, self._connection.inlet
+        # The sender left before this call. Carry on if one is there now; after a failure, only if it is trying again.
+        self._release()
+        brief = Waiter(min(GRACE, self._waiter.timeout))
+        try:
+            return self._dial(brief, brief if failed else self._waiter)
+        except DeadlineError:
+            if self._connection is None or (failed and self._connection.idle):
                 self._release()
+                raise lost from None
+            raise
+
+    def _dial(self, for_socket: Waiter, for_welcome: Waiter) -> tuple[_Connection, Inlet]:
         manifest = self._target.manifest()
         device = Device(self._target.device)
         hello = Hello(device.seat(), self._target.replica, None if manifest is None else rows_of(manifest))
-        try:
-            sock = reach(self._address, Waiter(min(GRACE, self._waiter.timeout)) if lost else self._waiter)
-        except DeadlineError as error:
-            raise lost or error from None
-        self._connection = connection = _Connection(authenticate(self._address, sock, self._waiter), device)
+        sock = reach(self._address, for_socket)
+        self._connection = connection = _Connection(authenticate(self._address, sock, for_welcome), device)
         connection.channel.send(hello)
         welcome = connection.channel.expect(Welcome, "start a sync")
-        connection.idle = False
+        connection.idle, connection.channel.waiter = False, self._waiter
         with self._use(device):
             connection.inlet = Inlet(connection.channel, welcome, device)
             connection.inlet.link(welcome)

@@ -1,0 +1,1 @@
+"""`crosscard bench`: times each sync path between real processes, beside its baselines."""
