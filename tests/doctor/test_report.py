@@ -40,6 +40,8 @@ def saved(tmp_path_factory):
     """The JSON of a working stack and a broken one, and the report of the broken one."""
     folder = tmp_path_factory.mktemp("doctor")
     broken = Host((Gpu(0x83, HOSTILE), PAIR[1]), "peer-residency", build=37020).env(
+        CCL_ZE_IPC_EXCHANGE="sockets",
+        CCL_KVS_IP_PORT="node7.corp_4000",
         HF_TOKEN="s3cr3t-value",
         CCL_AUTH_TOKEN="s3cr3t-too",
         LD_LIBRARY_PATH=f"/home/alice/lib:/data/{getpass.getuser()}/lib",
@@ -58,7 +60,9 @@ def test_the_report_holds_versions_probes_and_a_reproduction_and_no_names(saved)
     assert 'torch.ones(1, device="xpu:0")' in report
     assert "`/home/<user>/lib:/data/<user>/lib`" in report
     assert "`<host>.<token>.log`" in report
+    assert "| `CCL_ZE_IPC_EXCHANGE` | sockets |" in report
     assert "s3cr3t" not in report
+    assert "node7" not in report
     assert structure(report)[1] == set()
 
 

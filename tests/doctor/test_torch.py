@@ -70,3 +70,10 @@ def test_doctor_on_real_cards():
     probes = json.loads(done.stdout)["probes"]
     passed = {(p["name"], p["cards"][0]) for p in probes if p["status"] == "pass" and p["layer"] in ("torch", "shm")}
     assert passed >= {("allocate", f"{inventory.device}:0"), ("sync", f"{inventory.device}:0")}, done.stdout
+
+
+@pytest.mark.intel
+def test_each_intel_card_works_alone_through_both_layers():
+    result = examine(os.environ, sys.executable, print)
+    alone = [probe for probe in result.probes if (probe.name, probe.visible) == ("allocate", "alone")]
+    assert {(probe.layer, probe.status) for probe in alone} == {("level-zero", "pass"), ("torch", "pass")}, alone

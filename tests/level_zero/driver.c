@@ -30,7 +30,7 @@ typedef struct { char *start; size_t size; Device *owner; } Block;
 static Gpu gpus[MOST];
 static Device devices[MOST], tiles[MOST][MOST];
 static Block blocks[256];
-static unsigned gpu_count, visible_gpus, device_count, block_count, families[MOST], family_count;
+static unsigned gpu_count, visible_gpus, device_count, block_count, families[MOST], family_count, sysman_started;
 
 static int is(const char *variable, const char *value) {
   return getenv(variable) && !strcmp(getenv(variable), value);
@@ -216,7 +216,7 @@ static ze_result_t copy(ze_command_list_handle_t list, void *to, const void *fro
 
 static ze_result_t sysman_pci(zes_device_handle_t handle, zes_pci_properties_t *out) {
   Gpu *gpu = ((Device *)handle)->gpu;
-  if (!is("ZES_ENABLE_SYSMAN", "1") || fault("", "terse")) return ZE_RESULT_ERROR_UNINITIALIZED;
+  if (!(sysman_started || is("ZES_ENABLE_SYSMAN", "1")) || fault("", "terse")) return ZE_RESULT_ERROR_UNINITIALIZED;
   out->address = (zes_pci_address_t){0, gpu->bus, gpu->integrated ? 2 : 0, 0};
   return ZE_RESULT_SUCCESS;
 }
@@ -246,6 +246,27 @@ TABLE(zeGetContextProcAddrTable, ze_context_dditable_t, .pfnCreate = context_cre
 TABLE(zeGetMemProcAddrTable, ze_mem_dditable_t, .pfnAllocDevice = allocate)
 TABLE(zeGetCommandListProcAddrTable, ze_command_list_dditable_t, .pfnCreateImmediate = list_create,
       .pfnAppendMemoryCopy = copy)
-TABLE(zesGetDeviceProcAddrTable, zes_device_dditable_t, .pfnPciGetProperties = sysman_pci,
-      .pfnEnumMemoryModules = sysman_modules)
 TABLE(zesGetMemoryProcAddrTable, zes_memory_dditable_t, .pfnGetState = sysman_state)
+
+/* Sysman's own start, which came with API 1.5. Debian 12's headers are older, so these slots go by number. */
+static ze_result_t sysman_init(uint32_t flags) {
+  sysman_started = 1;
+  return is("ZES_ENABLE_SYSMAN", "1") ? ZE_RESULT_ERROR_UNINITIALIZED : init(0);
+}
+
+ze_result_t sysman_global_table(ze_api_version_t version, void **table) __asm__("zesGetGlobalProcAddrTable");
+ze_result_t sysman_global_table(ze_api_version_t version, void **table) {
+  table[0] = sysman_init;
+  return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zesGetDriverProcAddrTable(ze_api_version_t version, zes_driver_dditable_t *table) {
+  if (version >= ZE_MAKE_VERSION(1, 5)) ((void **)table)[2] = driver_get;
+  return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zesGetDeviceProcAddrTable(ze_api_version_t version, zes_device_dditable_t *table) {
+  *table = (zes_device_dditable_t){.pfnPciGetProperties = sysman_pci, .pfnEnumMemoryModules = sysman_modules};
+  if (version >= ZE_MAKE_VERSION(1, 5)) ((void **)table)[29] = device_get;
+  return ZE_RESULT_SUCCESS;
+}

@@ -30,7 +30,8 @@ def list_devices() -> list[dict[str, Any]]:
             "pcie_lanes": _maybe(pynvml.nvmlDeviceGetCurrPcieLinkWidth, gpu) or None,
             "driver_build": driver,
         }
-        for tile, handle in list(enumerate(_instances(gpu))) or [(None, gpu)]:
+        parts: list[tuple[int | None, Any]] = list(enumerate(_instances(gpu)))
+        for tile, handle in parts or [(None, gpu)]:
             memory = _maybe(pynvml.nvmlDeviceGetMemoryInfo, handle)
             own = {
                 "name": _maybe(pynvml.nvmlDeviceGetName, handle) or "unknown",

@@ -2,6 +2,7 @@
 
 from ctypes import Structure, c_char, c_int32, c_int64, c_uint8, c_uint32, c_uint64, c_void_p
 from enum import IntEnum
+from typing import Any, ClassVar
 
 ZE_INIT_FLAG_GPU_ONLY = 1
 ZE_DEVICE_TYPE_GPU = 1
@@ -31,7 +32,7 @@ class Result(IntEnum):
 class Tagged(Structure):
     """A structure that starts with its own type and a chain of extensions."""
 
-    _fields_ = (("stype", c_uint32), ("pNext", c_void_p))
+    _fields_: ClassVar[Any] = (("stype", c_uint32), ("pNext", c_void_p))
     STYPE: int
 
     def __init__(self, **fields: int) -> None:

@@ -106,7 +106,7 @@ def _probe_together(prober: Prober, seats: Sequence[Seat], layers: Sequence[str]
 
 def _probe_transports(prober: Prober, cards: Sequence[int], python: str) -> None:
     masked = [Seat(index, (index,), python) for index in (cards[0], cards[-1])]
-    # The sync goes first: a collective that hangs can leave a card unfit for whatever follows.
+    # The sync goes first: a masked collective may hang, and leave a card unfit for whatever follows.
     prober.group("sync", "shm", masked)
     if len(cards) > 1:
         prober.group("broadcast", COLLECTIVE[prober.device], masked)

@@ -58,7 +58,7 @@ def write_markdown(examination: Examination, env: Mapping[str, str]) -> str:
 
 
 def _variable(name: str, value: str, free: Callable[[str], str]) -> str:
-    return "<host>" if re.search("COMM_ID|HOST|ADDR|_IP", name) else free(value)
+    return "<host>" if re.search("(COMM_ID|HOST(ID|NAME|_LIST)?|ADDR(ESS)?|_IP(_PORT)?)$", name) else free(value)
 
 
 def _gib(card: Card) -> str | None:

@@ -70,8 +70,8 @@ def broadcast(
     data = (sent if rank == 0 else torch.zeros_like(sent)).to("cpu" if backend == "gloo" else place, copy=True)
     _meet(folder, "ready", rank, ranks)
     step(f"the {backend} broadcast", 2)
-    store = dist.FileStore(os.path.join(folder, "store"), ranks)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timedelta(0, _PARENT_DECIDES))
+    store, timeout = f"file://{folder}/store", timedelta(seconds=_PARENT_DECIDES)
+    dist.init_process_group(backend, init_method=store, rank=rank, world_size=ranks, timeout=timeout)
     dist.broadcast(data, src=0)
     result = _compare(data, sent)
     _meet(folder, "done", rank, ranks, patience=2)  # A sender that left early would take its memory with it.
