@@ -10,7 +10,7 @@ def demo(
     model: Annotated[
         str, typer.Option(help="A causal language model's folder or Hugging Face name.")
     ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    steps: Annotated[int, typer.Option(min=1, help="Policy-gradient steps to take.")] = 10,
+    steps: Annotated[int, typer.Option(min=1, help="Policy-gradient steps to take.")] = 8,
 ) -> None:
     """Train a small model in one process, and sync it to a sampler in another. Needs no vLLM."""
     if missing := [name for name in ("torch", "transformers") if find_spec(name) is None]:
