@@ -102,6 +102,12 @@ def test_broken_driver(host, id, evidence):
     assert "--device cpu" in result.command
 
 
+def test_a_driver_that_hangs_only_on_a_pair_still_runs_under_masks():
+    result = verdict(Host(PAIR, "pair-hang:zeInit"))
+    assert ids(result) == ["driver-hang"]
+    assert f"{TWO_CARDS} --layout mask" in result.command
+
+
 def test_host_ram_that_grows_with_card_memory():
     result = verdict(Host((Gpu(0x83, free_mib=512), Gpu(0x87)), "mirror"))
     assert ids(result) == ["host-ram-mirror"]

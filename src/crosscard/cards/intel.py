@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from crosscard.cards import sysfs
 from crosscard.cards.card import Card, Problem
-from crosscard.cards.child import Job, Outcome, probe_timeout, run_children
+from crosscard.cards.child import TIMEOUT_VARIABLE, Job, Outcome, probe_timeout, run_children
 from crosscard.cards.mask import HIERARCHIES, HIERARCHY, MASK, is_composite, mask_order, read_mask
 from crosscard.cards.selector import SELECTOR, read_selector
 from crosscard.errors import UsageError
 
+_SECOND_TRY_SECONDS = 5.0
 _FEWEST_TO_TRY = 4
 """Mask numbers, as tiles and the GPUs of WSL are not on the PCI bus."""
 
@@ -119,7 +120,8 @@ def _one_by_one(env: Mapping[str, str], python: str) -> list[Card]:
     """The cards within the mask, if each works alone: a driver may break only on a pair, or on a card beyond it."""
     count = max(len(sysfs.intel_gpus()), _FEWEST_TO_TRY)
     entries = [(n, str(n) if t is None else f"{n}.{t}") for n, t in read_mask(env.get(MASK), [2] * count, True).shown]
-    outcomes = _ask([entry for _, entry in entries], env, python)
+    hurried = {**env, TIMEOUT_VARIABLE: str(min(probe_timeout(env), _SECOND_TRY_SECONDS))}
+    outcomes = _ask([entry for _, entry in entries], hurried, python)
     if any(map(_broke, outcomes)):
         return []
     found = [

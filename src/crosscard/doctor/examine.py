@@ -44,6 +44,7 @@ def examine(env: Mapping[str, str], python: str, progress: Callable[[str], None]
     findings += _check_visibility(inventories, inventory, software)
     notes = _scope_notes(inventory, software, anything_listed=any(f.cards or f.problems for f in inventories))
     notes += [problem.text for problem in problems if problem.minor]
+    notes += [f"The {f.device} cards were not probed." for f in inventories if f.visible and f is not inventory]
     for suspicion, stands in _suspicions(inventories[0], software, probes):
         if stands:
             findings.append(suspicion)
@@ -74,10 +75,15 @@ def _probe_cards(prober: Prober, inventory: Inventory, python: str, has_torch: b
     usable = [index for index in good if index in wanted]
 
     group = tuple(index for index in usable if index < len(inventory.together))
-    if len(group) > 1 and layers and not any(problem.id == "driver-hang" for problem in inventory.problems):
+    if len(group) > 1 and layers and not _hangs(inventory):
         shown = None if len(group) == len(inventory.together) else group
         _probe_together(prober, [Seat(index, shown, python) for index in group], layers)
     return usable
+
+
+def _hangs(inventory: Inventory) -> bool:
+    """With every card visible. Another probe like that would only wait out its deadline."""
+    return any(problem.id == "driver-hang" for problem in inventory.problems)
 
 
 def _probe_together(prober: Prober, seats: Sequence[Seat], layers: Sequence[str]) -> None:
@@ -165,7 +171,7 @@ def _versions(inventories: Sequence[Inventory], software: Software, python: str)
     intel = inventories[0]
     if drivers := sorted(filter(None, {sysfs.kernel_driver(pci) for pci in sysfs.intel_gpus()})):
         versions["kernel driver"] = ", ".join(drivers)
-    if intel.visible:
+    if intel.visible and not _hangs(intel):
         job = Job("doctor.probes.level_zero:libraries", intel.env, python=python)
         versions |= run_children([job], probe_timeout(intel.env))[0].value or {}
     return versions | software.versions
