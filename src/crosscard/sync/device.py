@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -58,21 +57,16 @@ class Device:
         if mark is not None:
             mark.wait()
 
-    @contextlib.contextmanager
-    def beside(self, after: Mark, stream: str = "transfers") -> Iterator[None]:
+    def beside(self, after: Mark, name: str = "transfers") -> contextlib.AbstractContextManager[Any]:
         """Queue transfers on a stream of their own, so that they overlap the kernels."""
         if not self.is_card:
-            yield
-            return
-        if stream not in self._streams:
-            self._streams[stream] = torch.Stream(self.where)
-        main = torch.accelerator.current_stream(self.where)
-        torch.accelerator.set_stream(self._streams[stream])
-        try:
-            self.follow(after)
-            yield
-        finally:
-            torch.accelerator.set_stream(main)
+            return contextlib.nullcontext()
+        if name not in self._streams:
+            self._streams[name] = torch.Stream(self.where)
+        stream = self._streams[name]
+        if after is not None:
+            stream.wait_event(after)
+        return stream
 
     def empty(self, size: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
         with torch.inference_mode(False):  # a later call may write it outside inference mode

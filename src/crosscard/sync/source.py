@@ -3,8 +3,9 @@
 import contextlib
 import time
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -23,6 +24,12 @@ from crosscard.sync.manifest import (
 from crosscard.sync.sharded import is_sharded, whole
 
 Held = torch.nn.Module | Mapping[str, torch.Tensor]
+_READERS: tuple[Callable[[torch.Tensor], Any], ...] = (
+    torch.Tensor.data_ptr,
+    torch.Tensor.stride,
+    attrgetter("dtype"),
+    attrgetter("shape"),
+)
 Weights = Held | Iterable[tuple[str, torch.Tensor]]
 
 
@@ -55,6 +62,11 @@ def _locate(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
+def _places(tensors: Mapping[str, torch.Tensor]) -> list[list[Any]]:
+    """`_locate` for many tensors. This runs before every sync, so the loops stay in C."""
+    return [list(map(read, tensors.values())) for read in _READERS]
+
+
 def _check_tensor(name: str, tensor: object) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise UsageError(f"{name!r} is a {type(tensor).__name__}, not a tensor. Convert it or leave it out.")
@@ -70,13 +82,13 @@ class Survey:
         self.device = device_of(tensors.values())
         self.sharded = any(map(is_sharded, tensors.values()))
         self._names = list(tensors)
-        self._places = None if self.sharded else list(map(_locate, tensors.values()))
+        self._places = None if self.sharded else _places(tensors)
 
     @classmethod
     def of(cls, tensors: Mapping[str, torch.Tensor], last: "Survey | None") -> "Survey":
         # A new value that is no plain tensor fails the comparison, and gets its error from the new survey.
-        with contextlib.suppress(AttributeError, RuntimeError):
-            if last and last._names == list(tensors) and last._places == list(map(_locate, tensors.values())):
+        with contextlib.suppress(TypeError, RuntimeError):
+            if last and last._names == list(tensors) and last._places == _places(tensors):
                 return last
         return cls(tensors)
 

@@ -132,7 +132,8 @@ class FusedEncoder(Encoder):
         if key not in self._stage_views:
             if len(self._stage_views) > 4 * len(self.image.entries):
                 self._stage_views.clear()
-            self._stage_views[key] = buffer[at : at + size].view(entry.dtype).view(entry.shape)
+            with torch.inference_mode(False):
+                self._stage_views[key] = buffer[at : at + size].view(entry.dtype).view(entry.shape)
         self._stage_views[key].copy_(tensor.detach())
 
     def _run(self, spans: Iterable[_Span], sink: Sink, job: Job) -> Tally:

@@ -69,7 +69,7 @@ class Group:
         def form() -> tuple[dist.Store, Any]:
             base = store or dist.TCPStore(welcome.host, welcome.port, 2, False, self._timeout)
             prefixed = dist.PrefixStore(welcome.prefix, base)
-            with self._device.current(), self._device.beside(None):
+            with self._device.current(), self._device.beside(None, "forming"):
                 backend = make_backend(self.transport, prefixed, rank, own_host, self._timeout)
                 # The communicator is made by the first collective, which is where XCCL hangs.
                 first = torch.zeros(1, device=self.where)
