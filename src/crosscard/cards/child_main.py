@@ -8,6 +8,7 @@ import os
 import resource
 import signal
 import sys
+import types
 
 _PR_SET_PDEATHSIG = 1
 
@@ -30,6 +31,9 @@ def _load_crosscard() -> None:
         raise ImportError(f"no package in {folder}")
     sys.modules["crosscard"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["crosscard"])
+    # What cards/__init__.py imports is all for the parent, and would double the time that a child takes.
+    sys.modules["crosscard.cards"] = types.ModuleType("crosscard.cards")
+    sys.modules["crosscard.cards"].__path__ = [os.path.join(folder, "cards")]
 
 
 def _main() -> None:
