@@ -102,11 +102,11 @@ def test_routes_give_what_a_fresh_load_gives(kind, tiny, build, target_of, tmp_p
     assert_same(model, build(saved)[0])
 
 
-def test_experts_give_what_a_fresh_load_gives(tiny, build, target_of, tmp_path):
+@pytest.mark.parametrize("form", ["fused", "one by one"])
+def test_experts_give_what_a_fresh_load_gives(form, tiny, build, target_of, tmp_path):
     target, model = target_of(tiny["moe"])
     weights, saved = trained(tiny["moe"], tmp_path)
-    write(target, weights)
-    assert "experts" in target.fallback  # the CPU kernel packs them, in place and at the same shape
+    write(target, weights if form == "fused" else checkpoint(saved))
     assert_same(model, build(saved)[0])
 
 
@@ -217,7 +217,7 @@ def test_manifests_that_do_not_fit_are_refused_by_name(tiny, target_of):
         return {other: tensor for other, tensor in weights.items() if other != name}
 
     for wrong, message in [
-        (weights | {"model.extra.weight": torch.ones(3)}, "'model.extra.weight'"),
+        (weights | {"extra.weight": torch.ones(3)}, "'extra.weight'"),
         (weights | {K_PROJ: torch.ones(64, 32)}, rf"'{K_PROJ}' of shape \(64, 32\)"),
         (weights | {K_PROJ: torch.ones(64, 64, dtype=torch.int8)}, f"'{K_PROJ}' is torch.int8"),
         ({f"base_model.model.{name}": tensor for name, tensor in weights.items()}, "PEFT"),

@@ -3,26 +3,26 @@
 import logging
 import os
 import time
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, get_args
-
-import torch
+from typing import Any, Literal, cast, get_args
 
 from crosscard.errors import CrosscardError, UsageError
-from crosscard.integrations.vllm.calls import alongside, first_device
+from crosscard.integrations.vllm.calls import alongside
 from crosscard.integrations.vllm.control import MAX_TIMEOUT, Connect, default_address
 from crosscard.integrations.vllm.server import PauseMode, Server
+from crosscard.integrations.vllm.weights import Outgoing
+from crosscard.sync import sharded
 from crosscard.sync.report import Report
-from crosscard.sync.sender import Sender
-from crosscard.sync.source import manifest_of
+from crosscard.sync.sender import Manifest, Sender
+from crosscard.sync.source import Weights
+from crosscard.sync.waiting import GRACE
 
 logger = logging.getLogger("crosscard")
 
-_RESTORE_SECONDS = 2.0
+_RESTORE_SECONDS = GRACE + 2  # a worker that finds its sender gone waits that long for another
 
 
 class VLLMSync:
@@ -37,7 +37,7 @@ class VLLMSync:
         self,
         url: str | Sequence[str] | None = None,
         *,
-        address: str | None = None,
+        address: str | os.PathLike[str] | None = None,
         transport: str | None = None,
         delta: Literal["auto"] | bool = "auto",
         pause: PauseMode | None = "wait",
@@ -55,13 +55,14 @@ class VLLMSync:
         self._pause, self._timeout = pause, timeout
         self._address = os.fspath(address) if address else os.environ.get("CROSSCARD_ADDRESS")
         transport = transport or os.environ.get("CROSSCARD_TRANSPORT") or "auto"
-        self._make_sender: Any = partial(
-            Sender, transport=transport, delta=delta, timeout=timeout, checksum=checksum, token=token
+        self._make_sender = partial(
+            Sender, transport=cast(Any, transport), delta=delta, timeout=timeout, checksum=checksum, token=token
         )
         self._sender: Sender | None = None
         self._listening_at: str | None = None
         self._servers: list[Server] = []
         self._in_step = False
+        self._version = 0
         for each in urls:
             self.add_server(each)
 
@@ -86,40 +87,40 @@ class VLLMSync:
                     "Use 'wait' or 'abort'."
                 )
 
-    def send(
-        self,
-        weights: torch.nn.Module | Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]],
-        manifest: Sequence[Any] | None = None,
-    ) -> Report:
+    def send(self, weights: Weights, manifest: Manifest | None = None) -> Report:
         """Pause the servers, sync and verify `weights`, and resume them. An iterable needs a `manifest`.
 
         After a failure the servers are as they were, unless the error's `weights_touched` is set. Then they stay
-        paused until a later `send` succeeds.
+        paused until a later `send` succeeds. Sharded (FSDP2) weights are sent by calling this on every rank.
         """
-        source = weights if isinstance(weights, torch.nn.Module | Mapping) else iter(weights)
         started = time.perf_counter()
+        outgoing = Outgoing(weights, manifest)
+        if outgoing.sharded and sharded.is_follower():
+            outgoing.drain()
+            return sharded.follow(outgoing.device)
         try:
-            if isinstance(source, Iterator) and manifest is None:
-                raise UsageError(
-                    "An iterable of weights needs a manifest of (name, dtype, shape), from which the server works "
-                    "out where they go. Pass one, or pass a Module or a mapping."
-                )
-            stages = {}
-            if not self._connected():
-                device, source = first_device(source)
-                self._connect(manifest_of(source) if manifest is None else manifest, device)  # type: ignore[arg-type]
-                stages["connect"] = time.perf_counter() - started
-            report = self._update(source, manifest)
+            if outgoing.sharded or (manifest is None and isinstance(outgoing.weights, Iterator)):
+                outgoing.manifest = outgoing.describe()
+            sender = self._sender if self._sender and self._connected() else self._connect(outgoing)
+            connecting = time.perf_counter() - started
+            report = self._update(sender, outgoing)
         except BaseException as error:
-            self._in_step = False
-            if self._sender is not None:
-                self._sender.disconnect()
-            if isinstance(source, Iterator) and isinstance(error, Exception):
-                deque(source, maxlen=0)  # other ranks wait in the iterator's collectives
+            self.close()
+            if isinstance(error, Exception):
+                with suppress(Exception):  # the first failure is the one to report
+                    outgoing.drain()
+                    if outgoing.sharded:
+                        sharded.announce(error, outgoing.device)
             raise
-        return replace(report, seconds=time.perf_counter() - started, stages=stages | report.stages)
+        self._version += 1
+        stages = report.stages | {"connect": connecting + report.stages.get("connect", 0.0)}
+        report = replace(report, version=self._version, seconds=time.perf_counter() - started, stages=stages)
+        if outgoing.sharded:
+            sharded.announce(report, outgoing.device)
+        return report
 
     def close(self) -> None:
+        """Let go of the servers, the address and the snapshot. A later `send` starts afresh."""
         self._in_step = False
         if self._sender is not None:
             self._sender.close()
@@ -134,8 +135,9 @@ class VLLMSync:
     def _connected(self) -> bool:
         return self._in_step and self._sender is not None and self._sender.connected >= self._sender.receivers
 
-    def _connect(self, manifest: Sequence[Any], device: torch.device) -> None:
-        """Bring in every worker and have it check `manifest`, all before any pause."""
+    def _connect(self, outgoing: Outgoing) -> Sender:
+        """Bring in every worker and have it check the manifest, all before any pause."""
+        manifest = outgoing.describe()
         # A server that has just been lost is reported at once. The next call waits for it to come back.
         self.wait_for_servers(0 if self._in_step else None)
         address = self._address or self._default_address()
@@ -143,13 +145,15 @@ class VLLMSync:
             self.close()
             self._sender, self._listening_at = self._make_sender(address), address
         sender = self._sender
+        sender.disconnect()  # every worker is about to be asked to connect
         sender.receivers = sum(server.workers for server in self._servers)
         calls = [
             partial(server.prepare, Connect(str(replica), self._timeout), MAX_TIMEOUT)
             for replica, server in enumerate(self._servers)
         ]
-        alongside(sender, lambda: sender.prepare(manifest, device), calls, self._timeout)
+        alongside(sender, lambda: sender.prepare(manifest, outgoing.device), calls, self._timeout)
         self._in_step = True
+        return sender
 
     def _default_address(self) -> str:
         server, *others = self._servers
@@ -162,9 +166,7 @@ class VLLMSync:
             )
         return default_address(server.status.address)
 
-    def _update(self, weights: Any, manifest: Sequence[Any] | None) -> Report:
-        sender = self._sender
-        assert sender is not None
+    def _update(self, sender: Sender, outgoing: Outgoing) -> Report:
         started = time.perf_counter()
         running = [server for server in self._servers if self._pause and not server.is_paused()]
         paused_at = time.perf_counter()
@@ -176,8 +178,10 @@ class VLLMSync:
                 server.clear_caches()
             sending = True
             calls = [partial(server.update, MAX_TIMEOUT) for server in self._servers]
-            report, replies = alongside(sender, lambda: sender.send(weights, manifest), calls, self._timeout)
+            send = partial(sender.send, outgoing.weights, outgoing.manifest)
+            report, replies = alongside(sender, send, calls, self._timeout)
         except BaseException as error:
+            self.close()
             self._after_failure(error, running, sending)
             raise
         for server, statuses in zip(self._servers, replies, strict=True):
@@ -205,7 +209,7 @@ class VLLMSync:
 
     def _after_failure(self, error: BaseException, running: list[Server], sending: bool) -> None:
         """Resume the servers that were running, but only where no weight can have been written."""
-        if not sending or not getattr(error, "weights_touched", True):
+        if not sending or not getattr(error, "weights_touched", False):
             for server in running:
                 with suppress(CrosscardError):
                     if not sending or server.is_fit_to_run(_RESTORE_SECONDS):

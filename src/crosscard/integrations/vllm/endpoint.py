@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import socket
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -14,6 +15,7 @@ from crosscard.errors import CrosscardError, PeerLostError, UsageError
 from crosscard.integrations.vllm.control import CONTROL_VERSION, Connect, Status, default_address
 from crosscard.integrations.vllm.loaders import loader_for
 from crosscard.integrations.vllm.target import ModelTarget, logger
+from crosscard.sync.address import Address
 from crosscard.sync.receiver import Receiver
 from crosscard.text import printable
 
@@ -79,23 +81,18 @@ class Endpoint:
                 f"Refused a request to connect: {error!s:.200}. Workers connect to their own CROSSCARD_ADDRESS alone."
             ) from None
         address = self._allowed or default_address(self._socket_name)
-        # The engine stands still during this call, so do not wait for a socket that should be there already.
-        if not address.startswith("tcp://") and not os.path.exists(address):
-            raise PeerLostError(
-                f"The server's workers find no trainer at {address}. Set CROSSCARD_ADDRESS to the same socket for "
-                "both, in a folder that they share."
-            )
+        _check_listening(address)
         self._close_update()
         if self._receiver is None or request != self._request:
             self.close()
             self.target.replica = request.replica
             self._receiver, self._request = Receiver(address, self.target, timeout=request.timeout), request
-        self._receiver.prepare()
+        self._use(self._receiver.prepare)
 
     def receive(self) -> None:
         if self._receiver is None:
             raise PeerLostError("The server's workers are not connected to a trainer. Sync again.")
-        self._receiver.receive()
+        self._use(self._receiver.receive)
         self.target.torn = False
 
     def update(self) -> None:
@@ -120,6 +117,27 @@ class Endpoint:
             self._receiver.close()
             self._receiver = None
 
+    def _use(self, call: Callable[[], object]) -> None:
+        try:
+            call()
+        except BaseException:
+            self.close()  # so that the engine never waits for a trainer that has not just asked for it
+            raise
+
     def _close_update(self) -> None:
         if self._is_backend and getattr(self._worker, "_weight_update_active", False):
             self._worker.finish_weight_update()
+
+
+def _check_listening(address: str) -> None:
+    """The engine stands still while a worker connects, so do not wait for a trainer that should be there already."""
+    parsed = Address.parse(address, None)
+    with socket.socket(parsed.family) as probe:
+        probe.settimeout(3)
+        try:
+            probe.connect(parsed.target)
+        except OSError as error:
+            raise PeerLostError(
+                f"The server's workers find no trainer at {address} ({error}). Set CROSSCARD_ADDRESS to the same "
+                "place for both, and for a socket, run both as one user with its folder shared."
+            ) from None

@@ -7,17 +7,45 @@ from typing import Any
 
 import torch
 from vllm.config import set_current_vllm_config
+from vllm.distributed import get_tensor_model_parallel_rank
 
 from crosscard.errors import UsageError
 from crosscard.integrations.vllm.trace import attributes_kept
 
 
-class LayerwiseLoader:
-    """Rebuilds each layer as it was created, loads and processes it, and copies the result into the live weights."""
-
+class _Loader:
     def __init__(self, model: torch.nn.Module, config: Any, device: torch.device) -> None:
         self._model, self._config, self._device = model, config, device
-        self.obstacle = _obstacle(config)
+        parallel = config.parallel_config
+        self.obstacle = "expert load balancing moves the experts" if parallel.enable_eplb else None
+        self.holds_last_shard: bool = (
+            get_tensor_model_parallel_rank() == parallel.tensor_parallel_size - 1
+            and parallel.data_parallel_rank == parallel.data_parallel_size - 1  # experts are sharded over these too
+            and getattr(parallel, "prefill_context_parallel_size", 1) == 1
+            and not parallel.enable_expert_parallel
+        )
+
+    @contextmanager
+    def _reloading(self) -> Iterator[None]:
+        # On the CPU, vLLM 0.31 packs expert weights only when it first builds their kernel. Its own reload leaves
+        # them unpacked under a kernel that reads them as packed, so have it build the kernel again.
+        modules = self._model.modules() if self._device.type == "cpu" else ()
+        methods = [getattr(module, "quant_method", None) for module in modules]
+        kernels: list[tuple[Any, Any]] = [
+            (method, method.moe_kernel) for method in methods if method and getattr(method, "moe_kernel", None)
+        ]
+        for method, _ in kernels:
+            method.moe_kernel = None
+        try:
+            with set_current_vllm_config(self._config), torch.no_grad():
+                yield
+        finally:
+            for method, kernel in kernels:
+                method.moe_kernel = method.moe_kernel or kernel
+
+
+class LayerwiseLoader(_Loader):
+    """Rebuilds each layer as it was created, loads and processes it, and copies the result into the live weights."""
 
     @contextmanager
     def as_created(self) -> Iterator[None]:
@@ -48,7 +76,7 @@ class LayerwiseLoader:
     def reload(self, tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
         from vllm.model_executor.model_loader import reload
 
-        with _reloading(self._model, self._config, self._device):
+        with self._reloading():
             with self._device:
                 getattr(reload, "start_reload", reload.initialize_layerwise_reload)(self._model)
             try:
@@ -68,12 +96,8 @@ class LayerwiseLoader:
                 reload.finalize_layerwise_reload(self._model, self._config.model_config)
 
 
-class InPlaceLoader:
+class InPlaceLoader(_Loader):
     """For a vLLM with no layerwise reload, such as 0.14: loads into the live weights and processes them again."""
-
-    def __init__(self, model: torch.nn.Module, config: Any, device: torch.device) -> None:
-        self._model, self._config, self._device = model, config, device
-        self.obstacle = _obstacle(config)
 
     def as_created(self) -> nullcontext[None]:
         if quantization := self._config.model_config.quantization:
@@ -87,7 +111,7 @@ class InPlaceLoader:
         from vllm.model_executor.model_loader.utils import process_weights_after_loading
 
         before = {name: parameter.data for name, parameter in self._model.named_parameters()}
-        with _reloading(self._model, self._config, self._device):
+        with self._reloading():
             self._model.load_weights(tensors)  # type: ignore[operator]
             process_weights_after_loading(self._model, self._config.model_config, self._device)
             for name, parameter in self._model.named_parameters():
@@ -99,25 +123,3 @@ class InPlaceLoader:
 def loader_for(model: torch.nn.Module, config: Any, device: torch.device) -> LayerwiseLoader | InPlaceLoader:
     kind = LayerwiseLoader if find_spec("vllm.model_executor.model_loader.reload") else InPlaceLoader
     return kind(model, config, device)
-
-
-@contextmanager
-def _reloading(model: torch.nn.Module, config: Any, device: torch.device) -> Iterator[None]:
-    # On the CPU, vLLM 0.31 packs expert weights only when it first builds their kernel. Its own reload leaves them
-    # unpacked under a kernel that reads them as packed, so have it build the kernel again.
-    methods = [getattr(module, "quant_method", None) for module in model.modules()] if device.type == "cpu" else []
-    kernels: list[tuple[Any, Any]] = [
-        (method, method.moe_kernel) for method in methods if method and getattr(method, "moe_kernel", None)
-    ]
-    for method, _ in kernels:
-        method.moe_kernel = None
-    try:
-        with set_current_vllm_config(config), torch.no_grad():
-            yield
-    finally:
-        for method, kernel in kernels:
-            method.moe_kernel = method.moe_kernel or kernel
-
-
-def _obstacle(config: Any) -> str | None:
-    return "expert load balancing moves the experts" if config.parallel_config.enable_eplb else None

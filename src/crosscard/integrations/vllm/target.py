@@ -23,6 +23,8 @@ class Loader(Protocol):
 
     obstacle: str | None
     """What rules routes out before any proof, if anything does."""
+    holds_last_shard: bool
+    """Whether this worker is known to take the end of each tensor that it takes any of."""
 
     def as_created(self) -> AbstractContextManager[None]:
         """Within this, the model's parameters are laid out as its loader expects."""
@@ -54,6 +56,8 @@ class ModelTarget(Target):
                 trace = trace_load(self._model, manifest)
             live = self._live()
             _refuse_unfed(trace, live)
+            if self._loader.holds_last_shard:
+                _refuse_oversized(trace, manifest)
             trace.copies += _tied_copies(trace, manifest, live)
             self._manifest, self._trace, self._specs = list(manifest), trace, _accepted(trace, manifest)
             self._routes = self.fallback = None
@@ -169,6 +173,21 @@ def _tied_copies(trace: Trace, manifest: Sequence[TensorSpec], live: dict[str, t
                 if live.get(copy.parameter) is held and shapes[copy.name] == shapes[name]
             ]
     return copies
+
+
+def _refuse_oversized(trace: Trace, manifest: Sequence[TensorSpec]) -> None:
+    """A sharding loader takes its slice of a tensor that is too large, and says nothing."""
+    ends: dict[str, int] = {}
+    for name, (shape, strides, offset), _, _ in trace.copies:
+        if all(shape):
+            end = offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+            ends[name] = max(end, ends.get(name, 0))
+    for spec in manifest:
+        if spec.name in ends and spec.name not in trace.transformed and ends[spec.name] < math.prod(spec.shape):
+            raise MismatchError(
+                f"{spec.name!r} of shape {tuple(spec.shape)} is larger than its place in the server. "
+                "Check that the trainer and the server hold the same model."
+            )
 
 
 def _refuse_unfed(trace: Trace, live: dict[str, torch.Tensor]) -> None:

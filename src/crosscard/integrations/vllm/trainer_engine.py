@@ -4,22 +4,23 @@ As with vLLM's own trainer engines, the framework pauses the server, clears its 
 """
 
 import os
-import time
-from collections import deque
-from collections.abc import Iterator
+import threading
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 import msgspec
-import torch
 from vllm.distributed.weight_transfer.base import TrainerInitInfo, TrainerWeightTransferEngine
 
 from crosscard.errors import PeerLostError, UsageError
 from crosscard.integrations.vllm import BACKEND, register_backend
-from crosscard.integrations.vllm.calls import alongside, first_device
+from crosscard.integrations.vllm.calls import alongside
 from crosscard.integrations.vllm.control import Connect
+from crosscard.integrations.vllm.weights import Outgoing
 from crosscard.sync.report import Report
 from crosscard.sync.sender import Sender
+
+_PREPARE_SECONDS = 30  # what the sender may still need once the workers are done, as when it compiles its kernels
 
 
 @dataclass
@@ -40,6 +41,7 @@ class CrosscardTrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
     report: Report | None = None
     """The last sync's report, on rank 0."""
     _info: CrosscardTrainerInitInfo
+    _address: str
     _sender: Sender | None = None
 
     @classmethod
@@ -54,49 +56,57 @@ class CrosscardTrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
             )
         engine = cls(client=client, source=source, is_sender=init_info.is_sender)
         engine._info = init_info
-        if init_info.is_sender:
-            transport: Any = init_info.transport or os.environ.get("CROSSCARD_TRANSPORT") or "auto"
-            engine._sender = Sender(
-                address, init_info.workers, transport=transport, delta=init_info.delta, timeout=init_info.timeout
-            )
+        engine._address = address
         return engine
 
     def send_weights(self) -> None:
         # vLLM 0.35 made `metadata` a property, and moved iteration to `iter_full`.
         metadata = self.source.metadata() if callable(self.source.metadata) else self.source.metadata
         stream = self.source.iter_full() if hasattr(self.source, "iter_full") else iter(self.source)
+        outgoing = Outgoing(stream, [(meta.name, meta.dtype, meta.shape) for meta in metadata])
         try:
-            if self._sender is not None:
-                self._send(self._sender, stream, [(meta.name, meta.dtype, meta.shape) for meta in metadata])
+            if self.is_sender:
+                self._send(outgoing)
+        except BaseException:
+            self.shutdown()
+            raise
         finally:
-            deque(stream, maxlen=0)  # every rank takes part in the source's collectives
+            outgoing.drain()
 
     def shutdown(self) -> None:
         if self._sender is not None:
             self._sender.close()
+            self._sender = None
 
-    def _send(self, sender: Sender, stream: Iterator[tuple[str, torch.Tensor]], manifest: list[Any]) -> None:
-        timeout = self._info.timeout
-        weights: Any = stream
-        if sender.connected < self._info.workers:
-            device, weights = first_device(stream)
-            alongside(sender, lambda: sender.prepare(manifest, device), [lambda: self._connect(sender)], timeout)
+    def _send(self, outgoing: Outgoing) -> None:
+        info = self._info
+        transport: Any = info.transport or os.environ.get("CROSSCARD_TRANSPORT") or "auto"
+        sender = self._sender = self._sender or Sender(self._address, info.workers, transport, info.delta, info.timeout)
+        if sender.connected < info.workers:
+            self._connect(sender, outgoing)
         self.client.start_weight_update()
-        update = [lambda: self.client.update_weights({})]
-        self.report, _ = alongside(sender, lambda: sender.send(weights, manifest), update, timeout)
+        send = partial(sender.send, outgoing.weights, outgoing.manifest)
+        self.report, _ = alongside(sender, send, [partial(self.client.update_weights, {})], info.timeout)
         self.client.finish_weight_update()
 
-    def _connect(self, sender: Sender) -> None:
-        self.client.init_weight_transfer_engine(msgspec.structs.asdict(Connect(timeout=self._info.timeout)))
-        # This route carries no reply from the workers, and by now they have connected or given up.
-        deadline = time.monotonic() + 3
-        while sender.connected < self._info.workers:
-            if time.monotonic() > deadline:
+    def _connect(self, sender: Sender, outgoing: Outgoing) -> None:
+        manifest, prepared = outgoing.describe(), threading.Event()
+        sender.disconnect()  # every worker is about to be asked to connect
+
+        def prepare() -> None:
+            sender.prepare(manifest, outgoing.device)
+            prepared.set()
+
+        def call_workers() -> None:
+            self.client.init_weight_transfer_engine(msgspec.structs.asdict(Connect(timeout=self._info.timeout)))
+            # That call carries no reply from the workers, but by its end they have either connected or given up.
+            if not prepared.wait(_PREPARE_SECONDS):
                 raise PeerLostError(
-                    f"Fewer than {self._info.workers} workers connected. Check `workers` and CROSSCARD_ADDRESS, and "
-                    "see the server's log."
+                    f"Fewer than {self._info.workers} workers connected to {self._address}. Check `workers` and the "
+                    "server's CROSSCARD_ADDRESS, and see its log."
                 )
-            time.sleep(0.01)
+
+        alongside(sender, prepare, [call_workers], self._info.timeout)
 
 
 register_backend()  # a trainer loads no vLLM plugins

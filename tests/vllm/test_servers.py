@@ -1,0 +1,101 @@
+"""Several servers of one model: one through the worker extension, and one in a pipeline of two stages."""
+
+import time
+
+import pytest
+
+from crosscard import PeerLostError, UsageError, VLLMSync
+from tests.vllm import models
+from tests.vllm.doomed_trainer import interrupted, manifest
+from tests.vllm.serving import BACKEND, PROBE, Served, assert_exact_after_ten_deltas
+
+pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
+FLAGS = ("--dtype", "bfloat16", "--skip-tokenizer-init")
+EXTENSION = ("--worker-extension-cls", "tests.vllm.probe.ProbedExtension")
+TOKENS = list(range(3, 203))  # longer than a block of the prefix cache
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("qwen")
+
+
+@pytest.fixture(scope="module")
+def path(folder):
+    return models.save_tiny("qwen", folder / "model")
+
+
+@pytest.fixture(scope="module")
+def servers(path, folder):
+    extended = Served(path, folder, *FLAGS, *EXTENSION, address=folder / "sync")
+    pipeline = Served(path, folder, *FLAGS, *BACKEND, *PROBE, "--pipeline-parallel-size", "2", address=folder / "sync")
+    servers = [extended.start(), pipeline.start()]
+    try:
+        yield [server.wait() for server in servers]
+    finally:
+        for server in servers:
+            server.kill()
+
+
+def test_ten_deltas_equal_a_fresh_load_on_both(servers, path, tmp_path):
+    with VLLMSync([server.url for server in servers], address=servers[0].address, delta=True) as sync:
+        assert_exact_after_ten_deltas(sync, models.load(path), servers, tmp_path)
+
+
+def test_no_prefix_is_reused_from_the_old_weights(servers, path):
+    model = models.load(path)
+    with VLLMSync([server.url for server in servers], address=servers[0].address) as sync:
+        for server in servers:
+            server.generate(TOKENS, 2)
+        next(models.training_steps(model, 1e-1))
+        sync.send(model)
+    for server in servers:
+        after_sync = server.generate(TOKENS, 2)
+        assert server.post("/reset_prefix_cache")["success"]
+        assert server.generate(TOKENS, 2) == after_sync
+
+
+def test_a_server_joins_late_and_another_is_restarted(servers, path, tmp_path):
+    extended, pipeline = servers
+    model = models.load(path)
+    steps = models.training_steps(model, 1e-4)
+    with VLLMSync(pipeline.url, address=pipeline.address, delta=True) as sync:
+        assert len(sync.send(model).paths) == 2
+        sync.add_server(extended.url)
+        next(steps)
+        assert len(sync.send(model).paths) == 3
+
+        weights, started = model.state_dict(), time.monotonic()
+        with pytest.raises(PeerLostError):
+            sync.send(interrupted(weights, 0.5, extended.kill), manifest(weights))
+        assert time.monotonic() - started < 5
+        assert pipeline.paused
+
+        extended.start()
+        sync.wait_for_servers(600)
+        next(steps)
+        assert sync.send(model).mode == "dense"
+        next(steps)
+        assert sync.send(model).mode == "delta"
+    model.save_pretrained(tmp_path)
+    for server in servers:
+        assert not any(server.wait().rpc("differences_from", str(tmp_path)))
+        assert not server.paused
+
+
+def test_a_trainer_at_another_address_is_told_so(servers, path, tmp_path):
+    with VLLMSync(servers[1].url, address=tmp_path / "elsewhere") as sync:
+        with pytest.raises(PeerLostError, match=f"no trainer at {servers[1].address}"):
+            sync.send(models.load(path))
+        assert not servers[1].paused
+
+
+def test_a_server_that_does_not_use_the_plugin_is_unchanged_and_refused(path, folder):
+    with Served(path, folder, *PROBE, "--dtype", "float32", "--skip-tokenizer-init") as server:
+        (modules,) = server.rpc("crosscard_modules")
+        assert "crosscard.integrations.vllm" in modules
+        assert not [name for name in modules if name.endswith(("engine", "extension")) or ".sync" in name]
+        with VLLMSync(server.url) as sync, pytest.raises(UsageError, match="--weight-transfer-config"):
+            sync.send(models.load(path))
+        assert not server.paused
+        assert server.logprobs(TOKENS).allclose(models.logprobs(models.load(path), TOKENS), atol=1e-3)

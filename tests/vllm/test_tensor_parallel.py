@@ -1,0 +1,262 @@
+"""GPT-2 at tensor parallel 2: exact syncs, bad input, and faults under a client that never stops generating.
+
+CROSSCARD_TEST_FAULTS sets how many trainers are killed.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import random
+import socket
+import threading
+import time
+
+import psutil
+import pytest
+import torch
+
+from crosscard import CrosscardError, DeadlineError, MismatchError, UsageError, VLLMSync
+from tests.vllm import doomed_trainer, models
+from tests.vllm.doomed_trainer import VERSIONS, interrupted, manifest, version
+from tests.vllm.serving import BACKEND, PROBE, Served, assert_exact_after_ten_deltas
+
+FAULTS = int(os.environ.get("CROSSCARD_TEST_FAULTS", "4"))
+pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900 + 30 * FAULTS)]
+TOKENS = [464, 2068, 7586, 21831, 18045, 625, 262, 16931, 3290, 13]
+SHORT_TIMEOUT = 8
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gpt2")
+    flags = (*BACKEND, *PROBE, "--dtype", "bfloat16", "--tensor-parallel-size", "2")
+    with Served(models.GPT2, folder, *flags, address=folder / "sync") as server:
+        yield server
+
+
+@pytest.fixture
+def sync(server):
+    with VLLMSync(server.url, address=server.address, delta=True) as sync:
+        yield sync
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    path = tmp_path_factory.mktemp("weights") / "gpt2.pt"
+    torch.save({name: tensor.data.bfloat16() for name, tensor in models.load(models.GPT2).named_parameters()}, path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def outputs(server, saved):
+    """What each whole version generates."""
+    outputs = []
+    with VLLMSync(server.url, address=server.address) as sync:
+        for number in range(VERSIONS):
+            sync.send(version(saved, number))
+            outputs.append(server.generate(TOKENS, 4))
+        first, second = version(saved, 0), version(saved, 1)
+        sync.send(first | dict(list(second.items())[:8]))
+        assert len({*outputs, server.generate(TOKENS, 4)}) == VERSIONS + 1  # a mix would be noticed
+        sync.send(first)
+    return outputs
+
+
+@contextlib.contextmanager
+def generating(server, outputs):
+    """Generates all through the block, and fails on any output that is not one whole version's."""
+    seen, stop = [], threading.Event()
+
+    def generate():
+        while not stop.wait(0.05):
+            try:
+                seen.append(server.generate(TOKENS, 4, timeout=300))
+            except OSError as error:
+                seen.append(error)
+
+    client = threading.Thread(target=generate, daemon=True)
+    client.start()
+    try:
+        yield
+    finally:
+        stop.set()
+    client.join()
+    print(f"{len(seen)} responses, from {len(set(seen))} versions")
+    assert seen
+    assert set(seen) <= set(outputs)
+
+
+def test_ten_deltas_equal_a_fresh_load(server, sync, tmp_path):
+    assert_exact_after_ten_deltas(sync, models.load(models.GPT2), [server], tmp_path)
+
+
+def test_log_probabilities_match_the_trainers(server, sync):
+    model = models.load(models.GPT2)
+    before = models.logprobs(model, TOKENS)
+    next(models.training_steps(model, 1e-3))
+    expected = models.logprobs(model.bfloat16().float(), TOKENS)
+    sync.send(model)
+    gap, moved = (server.logprobs(TOKENS) - expected).abs().mean(), (before - expected).abs().mean()
+    print(f"server to trainer {gap:.3f}; the step moved them {moved:.3f}")
+    assert gap < 0.25 < 2 < moved  # GPT-2's logits lie near -100, where bf16 steps by 0.5
+
+
+def test_a_bit_flipped_in_the_server_is_repaired(server, sync, saved, outputs):
+    weights = version(saved, 0)
+    sync.send(weights)
+    server.rpc("flip_bit", "transformer.h.3.attn.c_attn.weight")
+    assert sync.send(weights).repaired == ("transformer.h.3.attn.c_attn.weight",)
+    assert server.generate(TOKENS, 4) == outputs[0]
+
+
+def test_bad_weights_are_refused_by_name_and_the_server_goes_on(server, sync, saved, outputs):
+    weights = version(saved, 0)
+    sync.send(weights)
+    name = "transformer.h.0.mlp.c_proj.weight"
+    for wrong, message in [
+        (weights | {"transformer.extra": torch.ones(3)}, "transformer.extra"),
+        (weights | {"transformer.h.0.extra.bias": torch.ones(3)}, "h.0.extra.bias"),  # which vLLM skips in silence
+        (weights | {name: torch.ones(3074, 768)}, name),  # of which each worker finds its share
+        ({other: tensor for other, tensor in weights.items() if other != name}, name),
+    ]:
+        with pytest.raises(MismatchError, match=message) as refusal:
+            sync.send(wrong)
+        assert not refusal.value.weights_touched
+        assert not server.paused
+    assert server.generate(TOKENS, 4) == outputs[0]
+
+
+def test_an_http_caller_cannot_choose_where_workers_connect(server, sync, saved, outputs, tmp_path):
+    sync.send(version(saved, 0))
+    with socket.socket(socket.AF_UNIX) as local, socket.create_server(("127.0.0.1", 0)) as remote:
+        local.bind(str(tmp_path / "other"))
+        local.listen()
+        for address in (local.getsockname(), f"tcp://127.0.0.1:{remote.getsockname()[1]}"):
+            server.post("/init_weight_transfer_engine", {"init_info": {"address": address}})
+            for status in server.rpc("crosscard_prepare", f'{{"address": "{address}"}}'):
+                assert "CROSSCARD_ADDRESS alone" in status["error"][1]
+        for listener in (local, remote):
+            listener.setblocking(False)
+            with pytest.raises(BlockingIOError):
+                listener.accept()
+    server.post("/start_weight_update")  # and never finished
+    assert sync.send(version(saved, 1)).mode == "delta"
+    assert server.generate(TOKENS, 4) == outputs[1]
+
+
+def test_sleeping_weights_are_refused_until_they_wake(server, sync, saved, outputs):
+    sync.send(version(saved, 0))
+    server.post("/sleep?level=1")
+    with pytest.raises(UsageError, match="asleep") as refusal:
+        sync.send(version(saved, 1))
+    assert not refusal.value.weights_touched
+    assert server.paused
+    server.post("/wake_up")
+    sync.send(version(saved, 0))
+
+    server.post("/sleep?level=2")
+    server.post("/wake_up?tags=weights")
+    assert sync.send(version(saved, 1)).mode == "dense"
+    assert server.paused  # its KV cache is still asleep
+    server.post("/wake_up?tags=kv_cache")
+    assert server.generate(TOKENS, 4) == outputs[1]
+
+
+def test_vllms_trainer_factory_selects_crosscard(server, saved, outputs):
+    from vllm.distributed.weight_transfer import HTTPVLLMWeightSyncClient, ModuleSource, WeightTransferTrainerFactory
+
+    from crosscard.integrations.vllm.trainer_engine import CrosscardTrainerInitInfo
+
+    model = models.load(models.GPT2)
+    engine = WeightTransferTrainerFactory.trainer_init(
+        CrosscardTrainerInitInfo(workers=2, address=server.address, delta=True, rank=0),
+        client=HTTPVLLMWeightSyncClient(server.url),
+        source=ModuleSource(model),
+    )
+    try:
+        for number, mode in [(2, "dense"), (1, "delta")]:
+            model.load_state_dict(version(saved, number), strict=False)
+            engine.send_weights()
+            assert engine.report.mode == mode
+            assert server.generate(TOKENS, 4) == outputs[number]
+    finally:
+        engine.shutdown()
+
+
+def test_a_stream_that_raises_leaves_the_server_paused_until_the_next_sync(server, sync, saved, outputs):
+    def run_out_of_memory():
+        raise torch.OutOfMemoryError("in the trainer")
+
+    with generating(server, outputs):
+        sync.send(version(saved, 0))
+        weights = version(saved, 1)
+        with pytest.raises((torch.OutOfMemoryError, CrosscardError), match="in the trainer"):
+            sync.send(interrupted(weights, 0.6, run_out_of_memory), manifest(weights))
+        assert server.paused
+        with pytest.raises(MismatchError):  # a refusal must not resume it either
+            sync.send({"nothing": torch.ones(1)})
+        assert server.paused
+        assert "must stay paused" in server.log
+        assert sync.send(weights).mode == "dense"
+    assert server.generate(TOKENS, 4) == outputs[1]
+
+
+def test_trainers_are_killed_and_frozen_and_the_next_one_carries_on(server, saved, outputs):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([doomed_trainer.__name__])
+    seeded = random.Random(6)
+    faults = [(("dense", "delta")[n % 2], ("kill", "timed kill")[n // 2 % 2]) for n in range(FAULTS)]
+    with generating(server, outputs):
+        for mode, fault in [*faults, ("delta", "freeze")]:
+            first, share = seeded.randrange(VERSIONS), seeded.random()
+            timeout = SHORT_TIMEOUT if fault == "freeze" else 60
+            arguments = (server.url, server.address, saved, first, mode, fault, share, timeout)
+            trainer = context.Process(target=doomed_trainer.run, args=arguments)
+            trainer.start()
+            if fault == "freeze":
+                while psutil.Process(trainer.pid).status() != psutil.STATUS_STOPPED and trainer.is_alive():
+                    time.sleep(0.1)
+            else:
+                trainer.join()
+            since = time.monotonic()
+            statuses = server.rpc("crosscard_status")  # answered once the workers have given up on the trainer
+            assert time.monotonic() - since < 5 + (timeout if fault == "freeze" else 0)
+            trainer.kill()
+            trainer.join()
+            assert trainer.exitcode == -9
+            torn = any(status["torn"] for status in statuses)
+            assert torn or fault == "timed kill"
+            assert server.paused or not torn
+        with VLLMSync(server.url, address=server.address) as sync:
+            sync.send(version(saved, 2))
+    assert server.generate(TOKENS, 4) == outputs[2]
+
+
+def test_a_frozen_worker_fails_the_sync_at_its_deadline(server, saved, outputs):
+    worker, weights = server.workers[1], version(saved, 1)
+    with generating(server, outputs), VLLMSync(server.url, address=server.address, timeout=SHORT_TIMEOUT) as sync:
+        sync.send(version(saved, 0))
+        try:
+            with pytest.raises(DeadlineError) as failure:
+                sync.send(interrupted(weights, 0.3, worker.suspend), manifest(weights))
+        finally:
+            worker.resume()
+        assert failure.value.weights_touched
+        assert server.paused
+        sync.send(weights)
+    assert server.generate(TOKENS, 4) == outputs[1]
+
+
+def test_a_killed_worker_fails_the_sync_at_once(server, sync, saved):
+    """Last, as it ends the server."""
+    weights, killed = version(saved, 1), []
+    sync.send(version(saved, 0))
+
+    def kill():
+        server.workers[1].kill()
+        killed.append(time.monotonic())
+
+    with pytest.raises(CrosscardError) as failure:
+        sync.send(interrupted(weights, 0.5, kill), manifest(weights))
+    assert time.monotonic() - killed[0] < 5
+    assert failure.value.weights_touched

@@ -1,0 +1,63 @@
+"""TRL's trainers as people run them, one after another against the same fp32 server."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.vllm import models, serving
+
+pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
+TOKENS = list(range(100, 116))
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trl")
+    path = models.save_tiny("tied", folder / "model", tokenizer=True)
+    with serving.Served(path, folder, *serving.BACKEND, "--dtype", "float32", address=folder / "sync") as server:
+        yield server
+
+
+def train(server, folder, name, *flags, launcher=()):
+    """Runs a trainer, checks that the server ends with its weights, and returns the steps that it logged."""
+    command = [sys.executable, *launcher, "-m", "tests.vllm.trl_trainers", name, server.model, str(folder), *flags]
+    variables = serving.environment(CROSSCARD_SERVER_URL=server.url, CROSSCARD_ADDRESS=server.address)
+    run = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=600)
+    assert run.returncode == 0, run.stderr[-6000:]
+    expected = models.logprobs(models.load(folder / "trained"), TOKENS)
+    assert (expected - models.logprobs(models.load(server.model), TOKENS)).abs().max() > 1e-2
+    assert not server.paused
+    assert (expected - server.logprobs(TOKENS)).abs().max() < 1e-3
+    steps = [step for step in json.loads((folder / "logs.json").read_text()) if "loss" in step]
+    assert len(steps) == 3
+    assert all(step["crosscard/wire_bytes"] > 0 for step in steps)
+    return steps
+
+
+def assert_on_policy(steps):
+    assert all(step["sampling/sampling_logp_difference/mean"] < 1e-3 for step in steps)
+
+
+def test_grpo_on_two_ranks_with_no_vllm_beside_them(server, tmp_path):
+    torchrun = ("-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1")
+    torchrun += ("--master-port", str(serving.free_port()))
+    assert_on_policy(train(server, tmp_path, "grpo", "--without-vllm", launcher=torchrun))
+
+
+def test_grpo_with_lora(server, tmp_path):
+    assert_on_policy(train(server, tmp_path, "lora"))
+
+
+def test_rloo(server, tmp_path):
+    train(server, tmp_path, "rloo", "--without-vllm")
+
+
+def test_online_dpo_sends_each_block_as_one_version(server, tmp_path):
+    steps = train(server, tmp_path, "online_dpo", "--without-vllm")
+    assert [step["crosscard/version"] for step in steps] == [1, 2, 3]
+
+
+def test_async_grpo(server, tmp_path):
+    train(server, tmp_path, "async_grpo", "--without-vllm")

@@ -1,0 +1,97 @@
+"""Trains a tiny model for three steps with one of TRL's trainers. Run as `NAME MODEL FOLDER`."""
+
+import json
+import sys
+from pathlib import Path
+from unittest import mock
+
+if "--without-vllm" in sys.argv:
+    sys.modules["vllm"] = None  # to importlib, the same as not being installed
+
+import torch
+import trl
+from datasets import Dataset
+
+import crosscard
+
+crosscard.enable_trl()
+name, model, folder = sys.argv[1:4]
+COMMON = {
+    "output_dir": folder,
+    "max_steps": 3,
+    "learning_rate": 1e-3,
+    "per_device_train_batch_size": 4,
+    "use_cpu": True,
+    "bf16": False,
+    "gradient_checkpointing": False,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": "none",
+}
+SERVER = {"use_vllm": True, "vllm_mode": "server"}
+GROUPS = {"num_generations": 4, "max_completion_length": 8}
+PROMPTS = [f"Count from {number}:" for number in range(32)]
+
+
+def reward(completions, **_):
+    return [float(len(str(completion))) for completion in completions]
+
+
+def make(trainer, config, prompts=PROMPTS, **options):
+    dataset = Dataset.from_dict({"prompt": prompts})
+    return trainer(model=model, reward_funcs=reward, args=config, train_dataset=dataset, **options)
+
+
+def grpo(**options):
+    return make(trl.GRPOTrainer, trl.GRPOConfig(**COMMON, **SERVER, **GROUPS), **options)
+
+
+def lora():
+    from peft import LoraConfig
+
+    return grpo(peft_config=LoraConfig(r=4, lora_alpha=64, target_modules="all-linear"))
+
+
+def rloo():
+    return make(trl.RLOOTrainer, trl.RLOOConfig(**COMMON, **SERVER, **GROUPS))
+
+
+def online_dpo():
+    from transformers import AutoTokenizer
+    from trl.experimental.online_dpo import OnlineDPOConfig, OnlineDPOTrainer
+
+    config = OnlineDPOConfig(**COMMON, **SERVER, max_new_tokens=8, max_length=64)
+    # This trainer asks the accelerator for its index, and there is none.
+    with mock.patch("torch.accelerator.current_accelerator", return_value=torch.device("cpu")):
+        return make(OnlineDPOTrainer, config, processing_class=AutoTokenizer.from_pretrained(model))
+
+
+def async_grpo():
+    from trl.trainer import async_grpo_trainer
+
+    async_grpo_trainer._flash_attn = lambda: mock.Mock(flash_attn_varlen_func=packed_attention)
+    config = trl.AsyncGRPOConfig(**COMMON, **GROUPS, weight_sync_steps=1, max_inflight_tasks=8)
+    return make(trl.AsyncGRPOTrainer, config, [[{"role": "user", "content": prompt}] for prompt in PROMPTS])
+
+
+def packed_attention(query, key, value, cu_seqlens_q, cu_seqlens_k, softmax_scale, **_):
+    """FlashAttention's variable-length call, which exists for GPUs alone."""
+    outputs = []
+    for index in range(len(cu_seqlens_q) - 1):
+        queries, keys = (slice(*bounds[index : index + 2].tolist()) for bounds in (cu_seqlens_q, cu_seqlens_k))
+        q, k, v = (tensor.transpose(0, 1) for tensor in (query[queries], key[keys], value[keys]))
+        mask = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool).tril(k.shape[1] - q.shape[1])
+        attended = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=softmax_scale)
+        outputs.append(attended.transpose(0, 1))
+    return torch.cat(outputs)
+
+
+if __name__ == "__main__":
+    trainer = globals()[name]()
+    trainer.train()
+    if name != "async_grpo":  # the others sync before a step, which leaves the server one behind
+        (trainer._move_model_to_vllm if name == "online_dpo" else trainer.vllm_generation.sync_weights)()
+    if trainer.is_world_process_zero():
+        Path(folder, "logs.json").write_text(json.dumps(trainer.state.log_history))
+        trained = trainer.model.merge_and_unload() if name == "lora" else trainer.model
+        trained.save_pretrained(Path(folder, "trained"))
