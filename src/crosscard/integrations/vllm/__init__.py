@@ -6,10 +6,11 @@ BACKEND = "crosscard"
 
 
 def register() -> None:
-    from crosscard.integrations.vllm import offset, worker_mask
+    from crosscard.integrations.vllm import gate, offset, worker_mask
 
     offset.install()
     worker_mask.install()
+    gate.install()
     register_backend()
 
 
