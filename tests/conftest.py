@@ -8,10 +8,17 @@ os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 
 
 def pytest_runtest_setup(item):
-    kinds = {"gpu": ("cuda", "xpu"), "intel": ("xpu",)}
-    for marker, devices in kinds.items():
-        if item.get_closest_marker(marker):
-            import torch
+    if item.get_closest_marker("intel"):
+        import torch
 
-            if not any(getattr(torch, device).is_available() for device in devices):
-                pytest.skip(f"needs a {' or '.join(devices)} card")
+        devices = ["cuda", "xpu"] if item.get_closest_marker("gpu") else ["xpu"]
+        if not any(getattr(torch, device).is_available() for device in devices):
+            pytest.skip(f"needs a card: {' or '.join(devices)}")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`pytest -m intel` runs everything that an Intel card can show, which includes the tests for any card."""
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.intel)

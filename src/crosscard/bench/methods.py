@@ -28,8 +28,8 @@ def synchronize(device: torch.device) -> None:
 
 @contextlib.contextmanager
 def opened(row: Row, weights: Weights, folder: Path, timeout: float) -> Iterator[Move]:
-    if row.method == "link":
-        yield _link(weights)
+    if row.method in ("link", "duplex"):
+        yield _link(weights, duplex=row.method == "duplex")
     elif row.method == "safetensors":
         yield _safetensors(weights, shared_file(folder))
     elif row.method != "crosscard":
@@ -46,19 +46,25 @@ def opened(row: Row, weights: Weights, folder: Path, timeout: float) -> Iterator
                 yield lambda: sender.send(iter(tensors.items()), manifest) if row.stream else sender.send(tensors)
 
 
-def _link(weights: Weights) -> Move:
-    """The weights' size, from the card to pinned memory in large copies: the floor for any dense transport."""
-    if dist.get_rank():
-        return lambda: None
+def _link(weights: Weights, duplex: bool) -> Move:
+    """The weights' size in large copies to pinned memory, while with `duplex` the receivers copy as much from it.
+
+    A dense sync does both at once, so that is its floor.
+    """
     card = weights.device.type != "cpu"
     size = min(_LINK_BYTES, weights.nbytes)
     source = torch.ones(size, dtype=torch.uint8, device=weights.device)
-    host = torch.ones(size, dtype=torch.uint8, pin_memory=card)
+    destination = torch.ones(size, dtype=torch.uint8, pin_memory=card)
+    if dist.get_rank():
+        source, destination = destination, source
 
     def move() -> None:
-        for start in range(0, weights.nbytes, size):
-            host[: weights.nbytes - start].copy_(source[: weights.nbytes - start], non_blocking=card)
-        synchronize(weights.device)
+        if duplex or dist.get_rank() == 0:
+            for start in range(0, weights.nbytes, size):
+                destination[: weights.nbytes - start].copy_(source[: weights.nbytes - start], non_blocking=card)
+            synchronize(weights.device)
+        if duplex:
+            dist.barrier()
 
     return move
 

@@ -13,7 +13,7 @@ BASELINE = "gloo"
 class Row(msgspec.Struct, frozen=True):
     key: str
     label: str
-    method: Literal["link", "broadcast", "broadcast-in-flight", "safetensors", "crosscard"] = "crosscard"
+    method: Literal["link", "duplex", "broadcast", "broadcast-in-flight", "safetensors", "crosscard"] = "crosscard"
     transport: Literal["shm", "xccl", "nccl", "gloo"] = "shm"
     delta: bool | Literal["auto"] = False
     share: float = 1.0
@@ -75,6 +75,7 @@ def rows_for(device: str, several_cards: bool) -> list[Row]:
         Row("dense", "crosscard dense, pinned ring" if card else "crosscard dense"),
     ]
     if card:
+        rows.insert(1, Row("duplex", "The host link alone, down and up at once", "duplex"))
         rows.append(Row("buffered", "crosscard dense, pinned buffers", pinned=False))
     rows.append(Row("over-gloo", "crosscard dense over gloo", transport="gloo"))
     if card and several_cards:

@@ -51,7 +51,7 @@ def _measure(row: Row, weights: Weights, task: Task) -> Result:
             timed.append((time.perf_counter() - started, report))
             memory.note()
             dist.barrier()  # a check must not compete with a sync that is still being timed
-            if task.rank and row.method != "link" and not weights.equal(version):
+            if task.rank and row.method not in ("link", "duplex") and not weights.equal(version):
                 raise ChecksumError(f"Row {row.key!r} left the receiver with wrong weights at version {version}.")
             dist.barrier()
     extra = torch.tensor([memory.host, memory.card])

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from crosscard.sync.flat import Flat
 from crosscard.sync.image import LANES
 
 Totals = NDArray[np.uint64]
@@ -28,8 +29,9 @@ LANE_KEYS = _keys(np.arange(LANES, dtype=np.uint64), LANE_MIX, 32)
 WORD_KEYS = np.stack([LANE_KEYS, LANE_KEYS << np.uint64(16)], axis=1).ravel()
 
 
-def block_keys(first: int, count: int) -> Totals:
-    return _keys(np.arange(first, first + count, dtype=np.uint64), BLOCK_MIX, 64)
+def block_keys(blocks: int) -> Totals:
+    """What the sum of each of an image's blocks is multiplied by."""
+    return _keys(np.arange(blocks, dtype=np.uint64), BLOCK_MIX, 64)
 
 
 @cache
@@ -37,18 +39,19 @@ def _lane_keys_on(device: torch.device) -> torch.Tensor:
     return torch.from_numpy(LANE_KEYS.view(np.int64)).to(device)
 
 
-def block_sums(data: torch.Tensor, first: int) -> Totals:
-    """The checksum of each block in `data`, the bytes of whole blocks from block `first` of the image on."""
-    if data.is_cpu:
-        sums: Totals = np.einsum("ij,j->i", data.numpy().view(np.uint32).reshape(-1, LANES), LANE_KEYS)
+def block_sums(data: Flat) -> Totals:
+    """The sum of each whole block in `data`, before its block key."""
+    if isinstance(data, np.ndarray):
+        sums: Totals = np.einsum("ij,j->i", data.view(np.uint32).reshape(-1, LANES), LANE_KEYS)
     else:
         lanes = data.view(torch.int32).view(-1, LANES).long() & 0xFFFFFFFF
         sums = (lanes * _lane_keys_on(data.device)).sum(1).cpu().numpy().view(np.uint64)
-    return sums * block_keys(first, len(sums))
+    return sums
 
 
 def span_totals(sums: Totals, bounds: Sequence[int] | NDArray[np.int64]) -> Totals:
     """The total of `sums` between each bound and the next."""
     running = np.zeros(len(sums) + 1, np.uint64)
-    np.cumsum(sums, out=running[1:])
-    return np.diff(running[bounds])
+    sums.cumsum(out=running[1:])
+    at_bounds = running.take(bounds)
+    return at_bounds[1:] - at_bounds[:-1]

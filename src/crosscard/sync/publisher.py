@@ -45,15 +45,16 @@ class Publisher:
             tally = self._encoder.encode_resident(source.resident, source.survey, self._outlet, job)
         else:
             tally = self._encoder.encode(entries, self._outlet, job)
-        expected = self._encoder.totals(self._outlet)
         encoded = time.perf_counter()
+        waited = self._outlet.seconds["wait"]
         self._outlet.end()
+        expected = self._encoder.totals(self._outlet)
         repair_from = self._snapshot.data
         self._snapshot.review()  # while the receivers finish
         sums = self._outlet.sums()
         stages = {
             "gather": source.seconds,
-            "encode": encoded - started - source.seconds - self._outlet.seconds["wait"],
+            "encode": encoded - started - source.seconds - waited,
             **self._outlet.seconds,
             **{stage: max(each.stages.get(stage, 0.0) for each in sums) for stage in ("upload", "apply")},
         }
@@ -80,7 +81,7 @@ class Publisher:
         )
 
     def _plan(self, peers: Sequence[Peer], seen_a_step: bool) -> tuple[Job, str | None]:
-        speed = min(peer.speed for peer in peers if peer.group) if any(peer.group for peer in peers) else None
+        speed = min((peer.speed for peer in peers if peer.group), default=None)
         filled = self._snapshot.data is not None
         reason = next((peer.holding.dense_reason for peer in peers if peer.holding and peer.holding.dense_reason), None)
         if self._delta is False:
@@ -97,7 +98,7 @@ class Publisher:
         once = not any(peer.holding and peer.holding.aliased for peer in peers)
         xor = self._checksum and once and any(peer.slow for peer in peers)
         weigh = reason is None and self._delta is not True
-        limit = self._encoder.break_even(min(peer.speed for peer in peers)) if weigh else MAX_SHARE
+        limit = self._encoder.break_even(speed) if weigh else MAX_SHARE
         return Job(self._snapshot.data, reason is None, xor, self._checksum, limit), reason
 
     def _failures(self, peers: Sequence[Peer], sums: Sequence[Sums], expected: Totals) -> set[int]:

@@ -65,11 +65,12 @@ class Region(NamedTuple):
 
     def within(self, low: int, high: int) -> Iterator["Region"]:
         """The part of this region in `[low, high)` of the flat sequence, as a few regions."""
-        if self.end <= low or high <= self.offset:
-            return
         if not self.dims:
-            start = max(low, self.offset)
-            yield Region(start, self.base + start - self.offset, (), min(high, self.end) - start)
+            start, end = max(low, self.offset), min(high, self.offset + self.run)
+            if start < end:
+                yield Region(start, self.base + start - self.offset, (), end - start)
+            return
+        if self.end <= low or high <= self.offset:
             return
         (size, flat, memory), inner = self.dims[0], self.dims[1:]
 

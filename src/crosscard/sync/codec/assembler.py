@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from crosscard.errors import ProtocolError
-from crosscard.sync.checksum import block_sums
-from crosscard.sync.codec.staging import copy
+from crosscard.sync.checksum import block_keys, block_sums
 from crosscard.sync.device import Device
+from crosscard.sync.flat import copy, flat
 from crosscard.sync.image import BLOCK, Image
 from crosscard.sync.messages import Frame, Holding
 
@@ -27,6 +27,7 @@ class Assembler:
         self._numbers = {index: number for number, index in enumerate(held)}
         regions = [(index, image.sizes[index], (image.starts[index] * BLOCK, image.sizes[index])) for index in held]
         self.holding = Holding(list(regions), "transfer", _DENSE_REASON, aliased=False)
+        self._keys = block_keys(image.blocks)
         self.totals = np.zeros(len(held), np.uint64)
 
     def tensors(self, frames: Iterable[tuple[Frame, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -47,11 +48,11 @@ class Assembler:
                         data = self._device.empty((after - first) * BLOCK)
                     if data is None or len(data) != (after - first) * BLOCK:
                         raise ProtocolError(f"The frames of {image.entries[index].name!r} came out of order.")
-                    part = data[(block - first) * BLOCK : (stop - first) * BLOCK]
-                    copy(part, payload[(block - frame.first) * BLOCK :][: len(part)])
+                    part = flat(data)[(block - first) * BLOCK : (stop - first) * BLOCK]
+                    copy(part, flat(payload)[(block - frame.first) * BLOCK :][: len(part)])
                     if self._checksum:
                         number = self._numbers[index]
-                        self.totals[number : number + 1] += block_sums(part, block).sum()
+                        self.totals[number : number + 1] += block_sums(part) @ self._keys[block:stop]
                     if stop == after:
                         yield from self._named(index, data)
                         data = None

@@ -68,14 +68,10 @@ class Encoder(ABC):
         """Why not to look for changes. `link` is the slowest collective's speed, if any receiver uses one."""
         return None
 
-    def seconds_a_change(self) -> float:
-        """What listing one change costs, where that can be more than its bytes cost on a link."""
-        return 0.0
-
-    def break_even(self, link: float) -> float:
-        """The share of changed words at which a part that has been compared costs the same dense or sparse."""
-        # A change takes 4 bytes of the link where a word takes 2. The stages overlap, so the slower one counts.
-        return min(MAX_SHARE, 2 / max(4, link * self.seconds_a_change()))
+    def break_even(self, link: float | None) -> float:
+        """The share of changed words above which a part that has been compared is cheaper dense."""
+        # On a card a change costs its bytes alone: the kernels outrun any link, and overlap with it.
+        return MAX_SHARE
 
 
 class Writer(ABC):

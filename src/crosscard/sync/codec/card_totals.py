@@ -18,9 +18,14 @@ class CardTotals:
         self._first = ends < 0
         self._ends = device.table(np.maximum(ends, 0))
         self._host = device.host_empty(len(bounds), torch.int64)
+        self._done: Mark = None
+
+    def start(self) -> None:
+        """Queue the totalling behind the kernels launched so far."""
+        self._host.copy_(self.sums.cumsum(0).index_select(0, self._ends), non_blocking=True)
+        self._done = self._device.mark()
 
     def read(self, wait: Callable[[Mark], None]) -> Totals:
         """The total between each bound and the next."""
-        self._host.copy_(self.sums.cumsum(0).index_select(0, self._ends), non_blocking=True)
-        wait(self._device.mark())
+        wait(self._done)
         return np.diff(np.where(self._first, 0, self._host.numpy())).view(np.uint64)

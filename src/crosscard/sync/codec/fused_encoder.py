@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from crosscard.sync.codec.base import Encoder, Job, Sink, Tally
 from crosscard.sync.codec.card_totals import CardTotals
 from crosscard.sync.codec.staging import is_plain, stage
 from crosscard.sync.device import Device, Mark, reached
-from crosscard.sync.frames import MAX_DELTA_BLOCKS, SLOT_BLOCKS, SLOTS, delta_capacity, delta_size
+from crosscard.sync.frames import MAX_DELTA_BLOCKS, SLOT_BLOCKS, delta_capacity, delta_size
 from crosscard.sync.image import BLOCK, WORDS, Image, blocks_in
 from crosscard.sync.messages import Frame
 
@@ -21,7 +22,6 @@ STAGE_BLOCKS = 16384
 _PARK_BYTES = 16 << 20
 _IN_FLIGHT = 3
 _CHANGES_A_FRAME = 2_500_000
-_WARPS = 4
 
 
 class _Span(NamedTuple):
@@ -42,6 +42,7 @@ class _Launch(NamedTuple):
     span: _Span
     slot: int
     capacity: int
+    count: torch.Tensor
     counted: Mark
 
 
@@ -51,9 +52,10 @@ class FusedEncoder(Encoder):
         self._owners = device.table(np.repeat(np.arange(len(image.entries), dtype=np.int32), np.diff(image.starts)))
         self._entries = self._entry_table([0] * len(image.entries))
         self._totals = CardTotals(image.starts, device)
-        # Apart, so that each is aligned as the compiled kernel assumes.
-        self._counters = [device.empty(1, torch.int32) for _ in range(SLOTS)]
-        self._counts = [device.host_empty(1, torch.int32) for _ in range(SLOTS)]
+        # For each launch in flight, its count of changes on the card and a copy on the host.
+        self._counters = cycle(
+            [(device.empty(1, torch.int32), device.host_empty(1, torch.int32)) for _ in range(_IN_FLIGHT)]
+        )
         self._nothing = device.empty(16)
         self._stages: deque[torch.Tensor] = deque()
         self._stage_views: dict[tuple[int, int, int], torch.Tensor] = {}
@@ -147,6 +149,7 @@ class FusedEncoder(Encoder):
                 self._advance(sink, job, tally, busy=span.stage)
             else:
                 self._send_dense(span, sink, job)
+        self._totals.start()  # every block has been summed, whatever remains to be sent
         if job.compare:
             self._advance(sink, job, tally, busy=None)
             self._usual_share = tally.changes / max(self.image.words, 1)
@@ -170,17 +173,17 @@ class FusedEncoder(Encoder):
             self._todo.appendleft(span._replace(first=span.first + blocks, blocks=span.blocks - blocks))
             span = span._replace(blocks=blocks)
         slot, capacity = sink.acquire(), 0 if only_count else delta_capacity(span.blocks)
-        counter = self._counters[slot].zero_()
+        counter, count = next(self._counters)
+        counter.zero_()
         arguments = self._arguments(span, sink, job, slot)
-        kernels.encode[(span.blocks,)](*arguments, counter, capacity, int(job.xor), num_warps=_WARPS)
+        kernels.encode[(span.blocks,)](*arguments, counter, capacity, int(job.xor))
         with self.device.beside(self.device.mark(), "counts"):
-            self._counts[slot].copy_(counter, non_blocking=True)
-            self._launches.append(_Launch(span, slot, capacity, self.device.mark()))
+            count.copy_(counter, non_blocking=True)
+            self._launches.append(_Launch(span, slot, capacity, count, self.device.mark()))
 
     def _settle(self, launch: _Launch, sink: Sink, job: Job, tally: Tally) -> None:
-        span, slot, capacity, counted = launch
-        sink.wait(counted)
-        count = int(self._counts[slot])
+        sink.wait(launch.counted)
+        span, slot, capacity, count = launch.span, launch.slot, launch.capacity, int(launch.count)
         share = count / (span.blocks * WORDS)
         self._share = max(share, min(self._usual_share, job.limit))
         tally.changes += 0 if span.counted else count

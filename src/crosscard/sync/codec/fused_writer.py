@@ -18,7 +18,7 @@ from crosscard.sync.image import BLOCK
 from crosscard.sync.messages import Frame
 
 _NARROW = 2**31 - 2 * BLOCK
-_BATCH = 64
+_BATCH = 128
 
 
 class _Kind(NamedTuple):
@@ -44,8 +44,10 @@ class _Table:
     """Regions of one kind, and their blocks in the image's order."""
 
     def __init__(self, kind: _Kind, regions: Sequence[tuple[Placed, int]], device: Device) -> None:
-        self.kind = kind
-        self.constants = {"DIMS": kind.dims, "INDEX": tl.int64 if kind.wide else tl.int32}
+        shape = {"DIMS": kind.dims, "INDEX": tl.int64 if kind.wide else tl.int32}
+        # The launch options of the kernels that cover whole blocks, and of the one that writes changes.
+        self.whole_blocks = {**shape, "UNIT": kind.unit, "num_warps": 4 if kind.unit == 4 else 8}
+        self.changes = {**shape, "UNIT": min(kind.unit, 2), "BATCH": _BATCH, "num_warps": 1}
         rows = []
         for placed, first_sum in regions:
             region = placed.region
@@ -74,19 +76,19 @@ class FusedWriter(Writer):
     def write(self, frame: Frame, payload: torch.Tensor, measure: bool) -> None:
         for table, grid, items in self._launches(frame.first, frame.blocks):
             if frame.kind == "dense":
-                kernels.write_dense[grid](*items, payload, frame.first, UNIT=table.kind.unit, **table.constants)
+                kernels.write_dense[grid](*items, payload, frame.first, **table.whole_blocks)
             elif frame.size:
                 delta = payload, frame.first, frame.blocks, frame.size // 4 - 2 * frame.blocks, int(frame.kind == "xor")
-                unit = min(table.kind.unit, 2)
-                kernels.write_delta[grid](*items, *delta, UNIT=unit, BATCH=_BATCH, num_warps=1, **table.constants)
+                kernels.write_delta[grid](*items, *delta, **table.changes)
         if measure:
             self.measure(frame.first, frame.blocks)
 
     def measure(self, first: int, blocks: int) -> None:
         for table, grid, items in self._launches(first, blocks):
-            kernels.measure[grid](*items, self._totals.sums, UNIT=table.kind.unit, **table.constants)
+            kernels.measure[grid](*items, self._totals.sums, **table.whole_blocks)
 
     def totals(self, wait: Callable[[Mark], None]) -> Totals:
+        self._totals.start()
         return self._totals.read(wait)
 
     def _launches(self, first: int, blocks: int) -> Iterator[tuple[_Table, tuple[int], tuple[Any, ...]]]:

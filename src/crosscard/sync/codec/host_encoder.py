@@ -28,6 +28,10 @@ class Costs(NamedTuple):
     change: float
     """To encode a change."""
 
+    def break_even(self, link: float | None, compared: bool) -> float:
+        dense = max(self.dense, 2 / link if link else 0.0)
+        return min(MAX_SHARE, max(dense - (0.0 if compared else self.scan), 0.0) / self.change)
+
 
 @cache
 def measure_costs() -> Costs:
@@ -51,16 +55,14 @@ def measure_costs() -> Costs:
 
 
 class HostEncoder(TorchEncoder):
-    def seconds_a_change(self) -> float:
-        return measure_costs().change if self.image.words > _TRIAL_WORDS else 0.0
+    def break_even(self, link: float | None) -> float:
+        return measure_costs().break_even(link, compared=True) if self.image.words > _TRIAL_WORDS else MAX_SHARE
 
     def objection(self, link: float | None, forced: bool, filled: bool) -> str | None:
         # Below the trial's size, measuring would cost more than any choice saves.
         if forced or self.share is None or self.image.words <= _TRIAL_WORDS:
             return None
-        costs = measure_costs()
-        dense = max(costs.dense, 2 / link if link else 0.0)
-        worthwhile = min(MAX_SHARE, max(dense - costs.scan, 0.0) / costs.change)
+        worthwhile = measure_costs().break_even(link, compared=False)
         if self.share <= worthwhile * (1.0 if filled else 0.8):  # refilling the snapshot has its price
             return None
         return f"about {self.share:.1%} changed last time, and on this CPU and link deltas pay below {worthwhile:.1%}"

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from crosscard.sync.checksum import Totals, block_sums, span_totals
+from crosscard.sync.checksum import Totals, block_keys, block_sums, span_totals
 from crosscard.sync.codec.base import Writer
 from crosscard.sync.codec.placed import Placed, holding_of, sum_bounds
-from crosscard.sync.codec.staging import INTEGERS, copy
+from crosscard.sync.codec.staging import INTEGERS
 from crosscard.sync.codec.torch_encoder import STEP
 from crosscard.sync.device import Device, Mark
+from crosscard.sync.flat import Flat, as_tensor, copy, flat
 from crosscard.sync.frames import Changes, read_changes
 from crosscard.sync.image import BLOCK, Image
 from crosscard.sync.messages import Frame
@@ -24,21 +25,25 @@ class TorchWriter(Writer):
         self._image, self._regions, self._device = image, regions, device
         self.holding = holding_of(regions, dense_reason)
         self._entries = [placed.entry for placed in regions]
+        self._memories = [flat(placed.memory) for placed in regions]
+        self._blocks = [placed.blocks for placed in regions]
         self._bounds = sum_bounds(regions)
-        self._sums = np.zeros(self._bounds[-1], np.uint64)
-        self._scratch = device.empty(STEP * BLOCK)
+        keys = block_keys(image.blocks)
+        self._keys = np.concatenate([keys[:0], *(keys[held.start : held.stop] for held in self._blocks)])
+        self._sums = np.zeros_like(self._keys)
+        self._scratch = flat(device.empty(STEP * BLOCK))
 
     def write(self, frame: Frame, payload: torch.Tensor, measure: bool) -> None:
-        changes = None if frame.kind == "dense" else read_changes(payload.numpy(), frame.blocks)
-        origin = frame.first * BLOCK
+        data, origin = flat(payload), frame.first * BLOCK
+        changes = None if frame.kind == "dense" else read_changes(data, frame.blocks)
         for number, low, high in self._steps(frame.first, frame.blocks):
-            placed = self._regions[number]
+            region, memory = self._regions[number].region, self._memories[number]
             if changes is None:
-                for part in placed.region.within(low, high):
-                    source, destination = _views(part, payload, origin, placed.memory)
+                for part in region.within(low, high):
+                    source, destination = _views(part, data, origin, memory)
                     copy(destination, source)
             else:
-                _apply(placed, changes, origin, low, high, xor=frame.kind == "xor")
+                _apply(region, memory, changes, origin, low, high, xor=frame.kind == "xor")
             if measure:
                 self._measure(number, low, high)
 
@@ -48,42 +53,46 @@ class TorchWriter(Writer):
 
     def totals(self, wait: Callable[[Mark], None]) -> Totals:
         wait(self._device.mark())
-        return span_totals(self._sums, self._bounds)
+        return span_totals(self._sums * self._keys, self._bounds)
 
     def _steps(self, first: int, blocks: int) -> Iterator[tuple[int, int, int]]:
         """Each region in these blocks, a step at a time: its number, and a range of whole blocks in bytes."""
         entry = bisect_right(self._image.starts, first) - 1
         after = bisect_left(self._image.starts, first + blocks)
         for number in range(bisect_left(self._entries, entry), bisect_left(self._entries, after)):
-            held = self._regions[number].blocks
+            held = self._blocks[number]
             end = min(held.stop, first + blocks)
             for block in range(max(held.start, first), end, STEP):
                 yield number, block * BLOCK, min(block + STEP, end) * BLOCK
 
     def _measure(self, number: int, low: int, high: int) -> None:
-        placed = self._regions[number]
-        parts = list(placed.region.within(low, high))
-        if parts and parts[0].run == high - low and parts[0].base % 4 == 0:
-            data = placed.memory[parts[0].base :][: high - low]
-        else:
+        region, memory = self._regions[number].region, self._memories[number]
+        at = int(self._bounds[number]) + low // BLOCK - self._blocks[number].start
+        start = region.base + low - region.offset
+        if not region.dims and low >= region.offset and start % 4 == 0:  # its whole blocks can be read in place
+            blocks = (min(high, region.offset + region.run) - low) // BLOCK
+            self._sums[at : at + blocks] = block_sums(memory[start : start + blocks * BLOCK])
+            at, low = at + blocks, low + blocks * BLOCK
+        if low < high:
             data = self._scratch[: high - low]
-            data.zero_()  # what the region leaves out adds nothing to a sum
-            for part in parts:
-                copy(*_views(part, data, low, placed.memory))
-        at = self._bounds[number] + low // BLOCK - placed.blocks.start
-        self._sums[at : at + len(data) // BLOCK] = block_sums(data, low // BLOCK)
+            data[:] = 0  # what the region leaves out adds nothing to a sum
+            for part in region.within(low, high):
+                copy(*_views(part, data, low, memory))
+            self._sums[at : at + len(data) // BLOCK] = block_sums(data)
 
 
-def _views(part: Region, flat: torch.Tensor, origin: int, memory: torch.Tensor) -> tuple[torch.Tensor, ...]:
+def _views(part: Region, data: Flat, origin: int, memory: Flat) -> Sequence[Flat]:
+    """The part in `data`, whose first byte is the image's byte `origin`, and in `memory`."""
+    if not part.dims:
+        return data[part.offset - origin :][: part.run], memory[part.base :][: part.run]
     unit = part.unit
-    whole = memory[: len(memory) - len(memory) % unit]
-    return part.views(flat.view(INTEGERS[unit]), origin, whole.view(INTEGERS[unit]), unit)
+    data, memory = (as_tensor(whole[: len(whole) // unit * unit]).view(INTEGERS[unit]) for whole in (data, memory))
+    return [flat(view) for view in part.views(data, origin, memory, unit)]
 
 
-def _apply(placed: Placed, changes: Changes, origin: int, low: int, high: int, xor: bool) -> None:
-    region, memory = placed.region, placed.memory.numpy()
+def _apply(region: Region, memory: Flat, changes: Changes, origin: int, low: int, high: int, xor: bool) -> None:
     edges = [(max(low, region.offset) - origin) // 2, (min(high, region.end) - origin + 1) // 2]
-    part = slice(*np.searchsorted(changes[0], np.array(edges, dtype=np.int32)))
+    part = slice(*changes[0].searchsorted(np.array(edges, dtype=np.int32)))
     words, values = changes[0][part].astype(np.int64), changes[1][part]
     if region.unit == 1:  # a word's two bytes may lie apart
         for half in (0, 1):

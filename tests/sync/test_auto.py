@@ -1,0 +1,45 @@
+"""On the CPU, `auto` follows the costs that it measures."""
+
+import pytest
+import torch
+
+from crosscard.sync.codec import host_encoder
+from crosscard.sync.codec.host_encoder import Costs
+from tests.sync.pairs import Pair, assert_same, model, noise, nudge
+
+
+def test_deltas_are_on_by_default_and_off_on_request(address):
+    for options, reason in ({}, None), ({"delta": False}, "delta=False"):
+        sent = model()
+        with Pair(address, model(seed=50), **options) as pair:
+            assert pair.sync(sent).dense_reason == (reason or "the first sync is dense")
+            nudge(sent, 0.01)
+            report = pair.sync(sent)
+        assert (report.mode, report.dense_reason) == ("dense" if reason else "delta", reason)
+        assert report.stages.keys() == {"connect", "gather", "encode", "download", "wait", "upload", "apply", "verify"}
+
+
+def test_auto_stops_comparing_where_it_does_not_pay_and_starts_again(address, monkeypatch):
+    monkeypatch.setattr(host_encoder, "measure_costs", lambda: Costs(dense=2e-12, scan=1e-12, change=50e-12))
+    sent, held = ({"w": noise((9_000_000,), torch.int16, seed=seed)} for seed in (0, 1))
+    reports = []
+    with Pair(address, held) as pair:
+        for every in 1, 11, 11, 201, 201, 201:
+            sent["w"][::every] += 1
+            reports.append(pair.sync(sent))
+            assert_same(sent, held)
+    assert [report.mode for report in reports] == ["dense", "delta", "dense", "dense", "dense", "delta"]
+    assert "deltas pay below 2.0%" in reports[2].dense_reason
+    assert reports[4].dense_reason == "this sync fills the snapshot"
+
+
+def test_only_the_parts_that_changed_much_go_dense(address):
+    sent, held = ({name: noise((1 << 23,), torch.int16, seed=seed) for name in "ab"} for seed in (0, 1))
+    with Pair(address, held, delta=True) as pair:
+        pair.sync(sent)
+        sent["a"] += 1
+        sent["b"][::100] += 1
+        report = pair.sync(sent)
+    assert_same(sent, held)
+    assert report.changed == pytest.approx(0.505, abs=1e-4)
+    assert report.wire_bytes == pytest.approx(sent["a"].nbytes * 1.02, rel=0.01)
