@@ -3,6 +3,7 @@
 import hmac
 import ipaddress
 import os
+import re
 import socket
 import struct
 from dataclasses import dataclass, field
@@ -13,6 +14,9 @@ from crosscard.errors import ProtocolError, UsageError
 MAX_PATH = 107
 HANDSHAKE_MESSAGE = 4096
 """The most a peer may send in one message until it has proved the token."""
+
+# Another scheme, or a host and port with none, would quietly become a file in the working folder.
+_NO_PATH = re.compile(r"\0|^(?!tcp://).*://|^[^/]+:\d+\s*$")
 
 
 @dataclass(frozen=True)
@@ -26,10 +30,13 @@ class Address:
     @classmethod
     def parse(cls, address: str | os.PathLike[str], token: str | None) -> "Address":
         text = os.fspath(address) if isinstance(address, os.PathLike) else address
-        if not isinstance(text, str) or not text or "\0" in text or ("://" in text and not text.startswith("tcp://")):
+        if not isinstance(text, str) or not text or _NO_PATH.search(text):
             raise UsageError(f"The address is {address!r}. Give a Unix socket path, or tcp://host:port.")
+        token = os.environ.get("CROSSCARD_TOKEN", "") if token is None else token
+        if not isinstance(token, str):
+            raise UsageError(f"The token is a {type(token).__name__}. Give a string.")
         if text.startswith("tcp://"):
-            return cls._parse_tcp(text, os.environ.get("CROSSCARD_TOKEN", "") if token is None else token)
+            return cls._parse_tcp(text, token.strip())  # a secret read from a file often ends in a newline
         path = os.path.abspath(os.path.expanduser(text))
         if (size := len(os.fsencode(path))) > MAX_PATH:
             raise UsageError(
@@ -42,19 +49,28 @@ class Address:
     def _parse_tcp(cls, text: str, token: str) -> "Address":
         try:
             parts = urlsplit(text)
-            if not (parts.hostname and parts.port) or parts.path.strip("/"):
+            if not (parts.hostname and parts.port) or parts.path.strip("/") or set(text) & set("@?#"):
                 raise ValueError("it needs a host and a port, and nothing more")
             host = str(socket.getaddrinfo(parts.hostname, parts.port, type=socket.SOCK_STREAM)[0][4][0])
         except (ValueError, OSError) as error:
             raise UsageError(f"Cannot use the address {text!r}: {error}. Write tcp://host:port.") from None
-        if ipaddress.ip_address(host).is_unspecified:
+        number = ipaddress.ip_address(host)
+        number = getattr(number, "ipv4_mapped", None) or number
+        if number.is_unspecified:
             raise UsageError(f"{text!r} means every interface. Name the sender's address on the network to use.")
-        if not token and not ipaddress.ip_address(host).is_loopback:
+        if not token and not number.is_loopback:
             raise UsageError(
                 f"{text!r} is on a network, which needs a shared token. "
                 "Set CROSSCARD_TOKEN, or pass `token`, to the same secret on both sides."
             )
         return cls(text, host, parts.port, token)
+
+    def refreshed(self) -> "Address":
+        """With its name looked up again, as a restarted container may have moved."""
+        try:
+            return self if self.host is None else self._parse_tcp(self.text, self.token)
+        except UsageError:
+            return self
 
     @property
     def family(self) -> socket.AddressFamily:

@@ -14,6 +14,7 @@ import msgspec
 from crosscard.errors import CrosscardError, PeerLostError, ProtocolError
 from crosscard.sync.messages import PROTOCOL, AnyMessage, Failure, Goodbye, Message
 from crosscard.sync.waiting import Waiter
+from crosscard.text import printable
 
 MAX_MESSAGE = 64 << 20
 
@@ -25,6 +26,8 @@ _MAGIC = b"XC"
 _ENCODER = msgspec.msgpack.Encoder()
 _DECODER = msgspec.msgpack.Decoder(AnyMessage)
 _FD_SPACE = socket.CMSG_LEN(array.array("i").itemsize)
+# An idle receiver sends nothing, so only keepalives can tell it that the sender's host has gone or restarted.
+_TCP_OPTIONS = {socket.TCP_NODELAY: 1, socket.TCP_KEEPIDLE: 2, socket.TCP_KEEPINTVL: 2, socket.TCP_KEEPCNT: 30}
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -62,6 +65,10 @@ class Channel:
         self._buffer = bytearray()
         self._poller = select.poll()
         self._poller.register(sock, select.POLLIN | select.POLLRDHUP)
+        if not self.local:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for option, value in _TCP_OPTIONS.items():
+                sock.setsockopt(socket.IPPROTO_TCP, option, value)
 
     @property
     def local(self) -> bool:
@@ -164,7 +171,9 @@ class Channel:
         try:
             message: Message = _DECODER.decode(body)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            raise ProtocolError(f"{_capital(self.peer)} sent a damaged message: {error}.") from None
+            raise ProtocolError(
+                f"{_capital(self.peer)} sent a damaged message: {printable(str(error)[:200])}."
+            ) from None
         return message
 
     def _lost(self) -> PeerLostError:

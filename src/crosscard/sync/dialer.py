@@ -12,6 +12,8 @@ from crosscard.sync.waiting import Waiter
 
 
 def reach(address: Address, patience: Waiter) -> socket.socket:
+    address = address.refreshed()
+
     def attempt() -> socket.socket | None:
         try:
             return _connect(address.family, address.target, min(patience.timeout, 1.0))
@@ -29,7 +31,6 @@ def authenticate(address: Address, sock: socket.socket, waiter: Waiter) -> Chann
         if channel.local:
             check_same_user(sock)
             return channel
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         channel.limit = HANDSHAKE_MESSAGE
         challenge = channel.expect(Challenge, "start a sync")
         nonce = secrets.token_bytes(32)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -18,6 +19,13 @@ from crosscard.sync.waiting import Waiter
 E = TypeVar("E", bound="Endpoint")
 
 _CARD_SPIN = 0.02
+# The CPU's allocator, and an Intel driver outside torch's allocator, raise a plain RuntimeError.
+_OUT_OF_MEMORY = re.compile(r"can't allocate memory|UR_RESULT_ERROR_OUT_OF_(DEVICE|HOST)_MEMORY")
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    plain = type(error) is RuntimeError and _OUT_OF_MEMORY.search(str(error)) is not None
+    return plain or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 class Endpoint(ABC):
@@ -28,14 +36,20 @@ class Endpoint(ABC):
         self._waiter = Waiter(timeout)
         self._lock = threading.Lock()
         self._closed = False
+        self._pid = os.getpid()
+        self._caller: int | None = None
 
     def interrupt(self, error: BaseException) -> None:
         """From another thread, make the call in progress, or else the next one, raise `error`."""
         self._waiter.interruption = error
 
     def close(self) -> None:
+        """End any sync in progress, and let go of the peers, the address and the memory."""
         self._closed = True
         self.interrupt(UsageError(f"The {type(self).__name__} was closed during a sync."))
+        # A signal handler cannot wait for the call that it has interrupted, and a forked child owns nothing.
+        if self._caller == threading.get_ident() or self._pid != os.getpid():
+            return
         if self._lock.acquire(timeout=self._waiter.timeout):
             try:
                 self._release()
@@ -55,20 +69,25 @@ class Endpoint(ABC):
         name = type(self).__name__
         if self._closed:
             raise UsageError(f"This {name} is closed. Make a new one.")
+        if self._pid != os.getpid():
+            raise UsageError(f"This {name} belongs to process {self._pid}. Make a new one after a fork.")
         if not self._lock.acquire(blocking=False):
             raise UsageError(f"This {name} is already in a sync. Call it from one thread at a time.")
         try:
+            self._caller = threading.get_ident()
             yield
-        except (torch.OutOfMemoryError, MemoryError) as cause:
+        except BaseException as cause:
+            if not _is_out_of_memory(cause):
+                self._fail(cause)
+                raise
             error = ResourceError(f"The {name.lower()} ran out of memory. Free some, and sync again: {cause}")
             self._fail(error)
             raise error from cause
-        except BaseException as error:
-            self._fail(error)
-            raise
         finally:
-            self._waiter.interruption = None
+            self._waiter.interruption = self._caller = None
             self._lock.release()
+            if self._closed:
+                self.close()
 
     def _fail(self, error: BaseException) -> None:
         if self._abandon(error):

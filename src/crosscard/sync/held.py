@@ -19,6 +19,7 @@ class HeldTarget(Target):
         self._weights = weights
         self._survey: Survey | None = None
         self._accepted: dict[str, TensorSpec] = {}
+        self._agreed: set[TensorSpec] = set()
         self._routes: list[Route] | None = None
         self._look()
 
@@ -37,15 +38,16 @@ class HeldTarget(Target):
         for spec in manifest:
             if spec.name in own:
                 check_shape(spec.name, spec.shape, own[spec.name].shape)
-        self._routes = None
+        self._agreed, self._routes = set(own.values()), None
         return {name: spec.dtype for name, spec in self._accepted.items()}
 
     def check(self) -> None:
         survey = self._look()
         if self._routes is None:
-            now = {spec.name: spec[:3] for spec in survey.manifest}
-            if changed := [name for name, spec in self._accepted.items() if now.get(name) != spec[:3]]:
-                raise MismatchError(f"The receiver's {some(changed)} changed shape or dtype. Sync again to reconnect.")
+            if changed := sorted({spec.name for spec in self._agreed.symmetric_difference(survey.manifest)}):
+                raise MismatchError(
+                    f"The receiver's {some(changed)} changed in name, shape, dtype or tie. Sync again to reconnect."
+                )
             tensors = tensors_of(self._weights)
             self._routes = [Route.whole(name, tensors[name].detach()) for name in self._accepted]
 

@@ -43,7 +43,6 @@ class Listener:
         if channel.local:
             check_same_user(channel.socket)
             return channel.expect(Hello, "introduce itself")
-        channel.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         channel.limit = HANDSHAKE_MESSAGE
         nonce = secrets.token_bytes(32)
         channel.send(Challenge(nonce))

@@ -12,6 +12,7 @@ from crosscard.errors import MismatchError, UsageError
 
 MAX_TENSORS = 250_000
 MAX_NAME = 512
+MAX_DIMS = 64
 MAX_BYTES = 1 << 42
 
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
@@ -37,14 +38,16 @@ class TensorSpec(NamedTuple):
 def parse_dtype(dtype: torch.dtype | str) -> torch.dtype:
     found = _DTYPES.get("torch." + str(dtype).removeprefix("torch."))
     if found is None:
-        raise UsageError(f"torch {torch.__version__} has no dtype {dtype!r}. Name one such as 'bfloat16'.")
+        raise UsageError(f"torch {torch.__version__} has no dtype {dtype!r:.200}. Name one such as 'bfloat16'.")
     return found
 
 
 def parse_manifest(rows: Iterable[Sequence[Any]] | Mapping[str, Sequence[Any]]) -> list[TensorSpec]:
     """Checked specs from `(name, dtype, shape)` rows, or from a mapping of names to `(dtype, shape)`."""
     if isinstance(rows, Mapping):
-        rows = ((name, *rest) for name, rest in rows.items())
+        rows = ((name, *rest) if isinstance(rest, Sequence) else (name, rest) for name, rest in rows.items())
+    if not isinstance(rows, Iterable):
+        raise UsageError(f"The manifest is {rows!r:.200}. Give rows of (name, dtype, shape).")
     listed = list(islice(rows, MAX_TENSORS + 1))
     check_count(len(listed))
     specs: dict[str, TensorSpec] = {}
@@ -75,13 +78,18 @@ def check_count(tensors: int) -> None:
 def _parse_row(row: Sequence[Any]) -> TensorSpec:
     try:
         name, dtype, shape, tied_to = TensorSpec(*row)
-        shape = tuple(map(operator.index, shape))
+        shape = tuple(map(operator.index, islice(shape, MAX_DIMS + 1)))
     except TypeError:
         raise UsageError(f"A manifest row is (name, dtype, shape), not {row!r:.200}.") from None
-    if not isinstance(name, str) or len(name) > MAX_NAME:
-        raise UsageError(f"A tensor's name is a string of at most {MAX_NAME} characters, not {name!r:.200}.")
-    if not all(0 <= size <= MAX_BYTES for size in shape):
-        raise UsageError(f"{name!r} has the shape {list(shape)}. Each size must be from 0 to {MAX_BYTES:,}.")
+    for text in (name,) if tied_to is None else (name, tied_to):
+        if not isinstance(text, str) or len(text) > MAX_NAME or not text.isprintable():
+            raise UsageError(f"A tensor's name is at most {MAX_NAME} printable characters, not {text!r:.200}.")
+    # An empty tensor's other sizes count too, as its strides are made from them.
+    if len(shape) > MAX_DIMS or min(shape, default=0) < 0 or math.prod(filter(None, shape)) > MAX_BYTES:
+        raise UsageError(
+            f"{name!r} has the shape {list(shape)!s:.200}. "
+            f"A tensor has at most {MAX_DIMS} dims and {MAX_BYTES:,} elements, and no negative size."
+        )
     return TensorSpec(name, parse_dtype(dtype), shape, tied_to)
 
 

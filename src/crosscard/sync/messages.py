@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from crosscard import errors
-from crosscard.sync.manifest import TensorSpec
+from crosscard.sync.manifest import MAX_DIMS, MAX_TENSORS, TensorSpec
 from crosscard.sync.report import Report, Verified
 from crosscard.text import printable
 
@@ -14,8 +14,9 @@ PROTOCOL = 1
 
 Transport = Literal["shm", "xccl", "nccl", "gloo"]
 Count = Annotated[int, msgspec.Meta(ge=0)]
-Row = tuple[str, str, tuple[int, ...], str | None]
+Row = tuple[str, str, Annotated[tuple[int, ...], msgspec.Meta(max_length=MAX_DIMS)], str | None]
 """A `TensorSpec`, with its dtype by name."""
+Rows = Annotated[list[Row], msgspec.Meta(max_length=MAX_TENSORS)]
 
 _SHARED_ERRORS = (errors.ChecksumError, errors.MismatchError, errors.ProtocolError, errors.UsageError)
 
@@ -58,7 +59,7 @@ class Seat(msgspec.Struct, frozen=True):
 class Hello(Message, frozen=True):
     seat: Seat
     replica: str | None
-    manifest: list[Row] | None
+    manifest: Rows | None
 
 
 class Welcome(Message, frozen=True):
@@ -76,15 +77,15 @@ class Linked(Message, frozen=True):
 
 
 class Offer(Message, frozen=True):
-    manifest: list[Row]
+    manifest: Rows
 
 
 class Accept(Message, frozen=True):
-    dtypes: dict[str, str]
+    dtypes: Annotated[dict[str, str], msgspec.Meta(max_length=MAX_TENSORS)]
 
 
 class Entries(Message, frozen=True):
-    entries: list[Row]
+    entries: Annotated[list[Row], msgspec.Meta(max_length=4 * MAX_TENSORS)]  # a tensor has one for each dtype
 
 
 class Prepared(Message, frozen=True):
@@ -146,13 +147,14 @@ class Failure(Message, frozen=True):
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        kind = type(error).__name__
+        shared = (kind for kind in _SHARED_ERRORS if isinstance(error, kind))
+        kind = next(shared, type(error)).__name__
         text = str(error) if isinstance(error, errors.CrosscardError) else f"{kind}: {error}"
         return cls(kind, printable(text[:2000]))
 
     def error(self, peer: str) -> errors.CrosscardError:
         kind = next((kind for kind in _SHARED_ERRORS if kind.__name__ == self.kind), errors.PeerLostError)
-        return kind(f"{peer} gave up the sync: {printable(self.text)}")
+        return kind(f"{peer} gave up the sync: {printable(self.text[:4000])}")
 
 
 class Goodbye(Message, frozen=True):

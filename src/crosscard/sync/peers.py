@@ -7,12 +7,12 @@ from collections.abc import Hashable, Sequence
 
 import torch
 
-from crosscard.errors import CrosscardError, MismatchError, PeerLostError, UsageError
+from crosscard.errors import CrosscardError, DeadlineError, MismatchError, PeerLostError, UsageError
 from crosscard.sync.address import Address
 from crosscard.sync.channel import Channel, VersionError
 from crosscard.sync.listener import Listener
 from crosscard.sync.manifest import TensorSpec, check_cast, no_place, parse_dtype, parse_manifest
-from crosscard.sync.messages import Accept, Entries, Goodbye, Offer, Prepared, Transport, rows_of
+from crosscard.sync.messages import Accept, Entries, Failure, Goodbye, Offer, Prepared, Transport, rows_of
 from crosscard.sync.outlet import Outlet, Peer
 from crosscard.sync.transports.choice import choose_transport
 from crosscard.sync.waiting import GRACE, Waiter
@@ -22,6 +22,17 @@ log = logging.getLogger("crosscard")
 
 def replica_of(peer: Peer) -> Hashable:
     return peer if peer.hello.replica is None else peer.hello.replica
+
+
+def _last_error(peer: Peer) -> str | None:
+    return peer.channel.farewell.kind if isinstance(peer.channel.farewell, Failure) else None
+
+
+def _is_silent(peer: Peer) -> bool:
+    try:
+        return peer.channel.farewell is None and peer.channel.poll() is None
+    except CrosscardError:
+        return False
 
 
 class Peers:
@@ -90,6 +101,22 @@ class Peers:
             peer.channel.expect(Prepared, "prepare for the sync")
         return entries
 
+    def holdup(self) -> DeadlineError | None:
+        """A receiver that tires of waiting blames the sender. Name the ones that the sender was waiting for."""
+        tired = [peer for peer in self.linked if _last_error(peer) == DeadlineError.__name__]
+        late = [
+            peer
+            for peer in self.linked
+            if tired and (not peer.ready or peer.slots or (tired[0].sums and not peer.sums)) and _is_silent(peer)
+        ]
+        if not late:
+            return None
+        names = " and ".join(peer.channel.peer for peer in late)
+        return DeadlineError(
+            f"A receiver reached its deadline while {names} held up the sync. "
+            "Check that it is running, or raise `timeout`."
+        )
+
     def drop(self, error: BaseException | None = None) -> None:
         while self.linked:
             self.linked.pop().close(error)
@@ -128,15 +155,20 @@ class Peers:
                 self._refusal = f", and one was refused ({error})"
             return
         channel.peer, channel.waiter = f"the receiver (process {hello.seat.pid})", self._waiter
+        waiting = False
         try:
+            channel.check_alive()
+            waiting = True
             transport = choose_transport(self._transport, outlet.device.seat(), hello.seat, channel.local)
             self.linked.append(outlet.link(channel, hello, transport, self._address.host or "127.0.0.1"))
         except BaseException as error:
             channel.close(error)
             if isinstance(channel.farewell, Goodbye):  # it tired of waiting before this sync began
                 return
-            if channel.farewell or not isinstance(error, PeerLostError):
+            died = isinstance(error, PeerLostError) and not channel.farewell
+            if not isinstance(error, CrosscardError) or (waiting and not died):
                 raise
+            # Its replacement may be next in the queue.
             self._note_death(error)
 
     def _note_death(self, error: CrosscardError) -> None:

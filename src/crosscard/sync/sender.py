@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 
 import torch
 
-from crosscard.errors import CrosscardError, ResourceError, UsageError
+from crosscard.errors import CrosscardError, PeerLostError, ResourceError, UsageError
 from crosscard.sync import sharded
 from crosscard.sync.device import Device
 from crosscard.sync.endpoint import Endpoint
@@ -67,7 +67,8 @@ class Sender(Endpoint):
         """How many receivers are alive and have accepted the last manifest."""
         if self._peers is None:
             return 0
-        self._peers.prune()
+        if not self._lock.locked():
+            self._peers.prune()
         return sum(peer.dtypes is not None for peer in self._peers.linked)
 
     def send(self, weights: Weights, manifest: Manifest | None = None) -> Report:
@@ -82,16 +83,18 @@ class Sender(Endpoint):
         where = torch.device("cpu")
         try:
             with self._call():
-                where = source.inspect(self._survey)
+                where = source.inspect(self._survey, look_ahead=self._peers is None)
                 if not (source.sharded and sharded.is_follower()):
                     report = self._send(source, manifest, where, started)
         except Exception as error:
             with contextlib.suppress(Exception):  # the first failure is the one to report
                 source.drain()
-                if source.sharded and not sharded.is_follower():
+            # After a stream's own failure, the other ranks are not in the collective that would tell them.
+            if source.sharded and not source.broken:
+                if sharded.is_follower():
+                    return sharded.follow(where)
+                with contextlib.suppress(Exception):
                     sharded.announce(error, where)
-                elif source.sharded:
-                    sharded.follow(where)
             raise
         if source.sharded and sharded.is_follower():
             source.drain()
@@ -106,8 +109,7 @@ class Sender(Endpoint):
             specs = self._parse(manifest)
             outlet = self._open(torch.device(device))
             with self._use(outlet.device):
-                self._offered = None
-                self._agree(self._admit(outlet), outlet, specs)
+                self._agree(self._admit(outlet), outlet, specs, offer_again=True)
 
     def disconnect(self) -> None:
         """Drop every receiver. The next sync waits for them again, and is dense."""
@@ -127,7 +129,12 @@ class Sender(Endpoint):
                 peer.channel.traffic = 0
             connect = time.perf_counter() - started
             entries = source.entries(publisher.image, specs, ties)
-            report = publisher.publish(self._version + 1, source, entries, peers.linked)
+            try:
+                report = publisher.publish(self._version + 1, source, entries, peers.linked)
+            except PeerLostError as error:
+                if holdup := peers.holdup():
+                    raise holdup from error
+                raise
         report = dataclasses.replace(
             report,
             wire_bytes=max(peer.channel.traffic for peer in peers.linked),
@@ -136,7 +143,7 @@ class Sender(Endpoint):
         )
         self._version += 1
         for peer in peers.linked:
-            peer.current = True
+            peer.current, peer.sums = True, None
             # It has proved that it holds the version, so if it has died since, that is the next sync's news.
             with contextlib.suppress(CrosscardError):
                 peer.channel.send(Commit(report))
@@ -163,8 +170,11 @@ class Sender(Endpoint):
         self._peers.admit(self.receivers, outlet)
         return self._peers
 
-    def _agree(self, peers: Peers, outlet: Outlet, manifest: list[TensorSpec]) -> Publisher:
-        if self._publisher and manifest == self._offered and all(peer.dtypes is not None for peer in peers.linked):
+    def _agree(self, peers: Peers, outlet: Outlet, manifest: list[TensorSpec], offer_again: bool = False) -> Publisher:
+        if manifest != self._offered:
+            for peer in peers.linked:  # each starts afresh, even where the image stays the same
+                peer.current = False
+        elif self._publisher and not offer_again and all(peer.dtypes is not None for peer in peers.linked):
             return self._publisher
         entries = peers.negotiate(manifest)
         self._offered = manifest

@@ -7,6 +7,7 @@ import msgspec
 import torch
 import torch.distributed as dist
 
+from crosscard import errors
 from crosscard.sync.messages import Failure
 from crosscard.sync.report import Report
 
@@ -24,7 +25,7 @@ def is_sharded(tensor: object) -> bool:
 
 
 def whole(tensor: Any) -> torch.Tensor:
-    gathered: torch.Tensor = tensor.full_tensor()
+    gathered: torch.Tensor = tensor.detach().full_tensor()
     return gathered.wait() if hasattr(gathered, "wait") else gathered
 
 
@@ -46,7 +47,10 @@ def follow(device: torch.device) -> Report:
     outcome = msgspec.msgpack.decode(_broadcast(b"", device), type=_Outcome)
     if outcome.report is not None:
         return outcome.report
-    error = (outcome.failure or Failure("", "no result")).error("Rank 0")
+    failure = outcome.failure or Failure("", "no result")
+    # The same class on every rank, so that all take the same way through the trainer's handlers.
+    kinds = {kind.__name__: kind for kind in errors.CrosscardError.__subclasses__()}
+    error = kinds.get(failure.kind, errors.PeerLostError)(f"Rank 0 gave up the sync: {failure.text}")
     error.weights_touched = outcome.weights_touched
     raise error
 

@@ -1,10 +1,12 @@
 """The sender's copy of the last version, and the rule for when its memory can be spared."""
 
+import contextlib
+
 import torch
 
 from crosscard.errors import ResourceError
 from crosscard.sync.device import Device
-from crosscard.sync.transports.ring import available_host_memory
+from crosscard.sync.host_memory import available_host_memory
 
 _MARGIN = 0.10
 """The share of a card left free beyond the trainer's peak, for fragmentation and longer batches."""
@@ -24,15 +26,20 @@ class Snapshot:
             if self._device.is_card and not seen_a_step:
                 return "the first sync is dense, and the snapshot waits until a training step has shown its peak memory"
             if self._device.is_card:
-                self._peak_without = self._device.memory().peak
+                try:
+                    self._peak_without = self._device.memory().peak
+                except RuntimeError as error:  # some Intel drivers cannot say
+                    return f"the free memory of {self._device.where} is unknown ({error}); delta=True skips this check"
             if shortage := self._shortage(margins=1.0):
                 return self._dropped + shortage
-        try:
-            self.data = self._device.empty(self._size)
-        except RuntimeError:  # the CPU's allocator raises nothing more specific
+        # The host grants any amount, and kills the process when it is used.
+        if self._device.is_card or available_host_memory() >= self._size:
+            with contextlib.suppress(RuntimeError):  # the CPU's allocator raises nothing more specific
+                self.data = self._device.empty(self._size)
+        if self.data is None:
             reason = f"{self._device.where} has no room for the snapshot's {_mib(self._size)}"
             if self._forced:
-                raise ResourceError(f"delta=True, but {reason}. Use delta='auto' or False.") from None
+                raise ResourceError(f"delta=True, but {reason}. Use delta='auto' or False.")
             return reason
         self._dropped = ""
         return None
@@ -49,7 +56,8 @@ class Snapshot:
             memory = self._device.memory()
             # A peak from before the snapshot was taken does not include it.
             peak = max(memory.peak - self._size, self._peak_without) if held else memory.peak
-            spare, margin = memory.usable - peak, memory.total * _MARGIN * margins
+            # Some Intel drivers call the whole card free, which would count this process's memory twice.
+            spare, margin = min(memory.usable, memory.total) - peak, memory.total * _MARGIN * margins
         else:
             spare, margin = available_host_memory() + held * self._size, _HOST_MARGIN * margins
         if spare >= self._size + margin:

@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import chain, islice
+from itertools import islice
 from operator import attrgetter
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from crosscard.errors import MismatchError, UsageError
 from crosscard.sync.image import Image
 from crosscard.sync.manifest import (
+    MAX_TENSORS,
     TensorSpec,
     check_cast,
     check_count,
@@ -30,6 +31,7 @@ _READERS: tuple[Callable[[torch.Tensor], Any], ...] = (
     attrgetter("dtype"),
     attrgetter("shape"),
 )
+_LOOK_AHEAD_BYTES = 64 << 20
 Weights = Held | Iterable[tuple[str, torch.Tensor]]
 
 
@@ -100,6 +102,8 @@ class Source:
         self.held: Mapping[str, torch.Tensor] | None = None
         self.survey: Survey | None = None
         self.sharded = False
+        self.broken = False
+        """The stream itself has raised."""
         self.seconds = 0.0
         """Time spent waiting for the stream."""
         self.absent: set[int] = set()
@@ -111,7 +115,20 @@ class Source:
             raise UsageError(
                 f"The weights are a {type(weights).__name__}. Pass a Module, a mapping, or (name, tensor) pairs."
             )
-        self._stream: Iterator[Any] = map(self._gather, weights)
+        self._items: Iterator[Any] = iter(weights)
+        self._head: deque[Any] = deque()
+
+    def _stream(self) -> Iterator[Any]:
+        while self._head:
+            yield self._head.popleft()
+        yield from self._rest()
+
+    def _rest(self) -> Iterator[Any]:
+        try:
+            yield from map(self._gather, self._items)
+        except Exception:
+            self.broken = True
+            raise
 
     def _gather(self, item: Any) -> Any:
         if isinstance(item, tuple | list) and len(item) == 2 and is_sharded(item[1]):
@@ -119,16 +136,24 @@ class Source:
             return item[0], whole(item[1])
         return item
 
-    def inspect(self, last: Survey | None) -> torch.device:
-        """Look at the weights, or at the head of a stream, and say where they are."""
+    def inspect(self, last: Survey | None, look_ahead: bool) -> torch.device:
+        """Look at the weights, or at the head of a stream, and say where they are.
+
+        With `look_ahead`, look past a few plain tensors, such as buffers, to see whether a stream is sharded.
+        """
         if self.held is not None:
             self.survey = Survey.of(self.held, last)
             self.sharded = self.survey.sharded
             return self.survey.device
-        head = list(islice(self._stream, 1))
-        self._stream = chain(head, self._stream)
-        check_count(len(head))
-        return _pair(head[0])[1].device
+        room = _LOOK_AHEAD_BYTES if look_ahead else -1
+        for name, tensor in map(_pair, islice(self._rest(), MAX_TENSORS)):
+            room -= tensor.nbytes
+            last_look = self.sharded or room < 0
+            self._head.append((name, tensor if last_look else tensor.detach().clone()))
+            if last_look:
+                break
+        check_count(len(self._head))
+        return device_of(tensor for _, tensor in self._head)
 
     @property
     def resident(self) -> Mapping[str, torch.Tensor] | None:
@@ -143,7 +168,7 @@ class Source:
         seen: set[str] = set()
         self.absent = set(range(len(image.entries)))
         asked = time.perf_counter()
-        for item in self._stream:
+        for item in self._stream():
             self.seconds += time.perf_counter() - asked
             name, tensor = _pair(item)
             if name not in specs:
@@ -168,8 +193,10 @@ class Source:
 
     def drain(self) -> None:
         """Run the stream to its end: other ranks wait in its collectives, and PEFT unmerges there."""
+        self._head.clear()
         if self.survey is None or self.sharded:
-            deque(self._stream, maxlen=0)
+            # The limit ends an endless stream.
+            deque(islice(self._items if self.broken else self._rest(), MAX_TENSORS), maxlen=0)
 
 
 def _pair(item: Any) -> tuple[str, torch.Tensor]:

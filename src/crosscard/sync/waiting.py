@@ -1,12 +1,14 @@
 """The one way the sync waits: by polling, up to a deadline."""
 
+import atexit
 import math
 import select
 import socket
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Literal, TypeVar
 
 from crosscard.errors import DeadlineError, UsageError
@@ -15,6 +17,24 @@ T = TypeVar("T")
 
 GRACE = 3.0
 """Seconds that a call waits for a replacement, when it finds that its peer has died."""
+
+_daemons: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+
+def start_daemon(call: Callable[[], object], name: str) -> None:
+    """Start a thread that cannot keep the process from exiting."""
+    thread = threading.Thread(target=call, name=name, daemon=True)
+    _daemons.add(thread)
+    thread.start()
+
+
+@atexit.register
+def _let_daemons_finish() -> None:
+    """A thread that comes back from torch while the interpreter is shutting down aborts the process."""
+    deadline = time.monotonic() + GRACE
+    for thread in list(_daemons):
+        if thread.is_alive():
+            thread.join(max(0.0, deadline - time.monotonic()))
 
 
 class Waiter:
@@ -61,10 +81,10 @@ class Waiter:
                 future.set_exception(error)
 
         def finished() -> bool:
-            if not future.done():
+            if wait([future], 0.05).not_done:
                 check()
             return future.done()
 
-        threading.Thread(target=run, name="crosscard-abandonable", daemon=True).start()
+        start_daemon(run, "crosscard-abandonable")
         self.until(finished, what)
         return future.result()

@@ -4,6 +4,7 @@ import os
 
 from crosscard.errors import UsageError
 from crosscard.sync.messages import Seat, Transport
+from crosscard.text import printable
 
 _COLLECTIVES: dict[str, Transport] = {"xpu": "xccl", "cuda": "nccl"}
 _OVERRIDE = "CROSSCARD_ALLOW_HIDDEN_PEERS"
@@ -17,7 +18,7 @@ def choose_transport(asked: Transport | None, sender: Seat, receiver: Seat, loca
         native = _COLLECTIVES.get(sender.device, "gloo")
         return "gloo" if _objection(native, sender, receiver, local) else native
     if objection := _objection(asked, sender, receiver, local):
-        raise UsageError(objection)
+        raise UsageError(printable(objection))
     return asked
 
 

@@ -10,6 +10,7 @@ import secrets
 import socket
 import threading
 from collections.abc import Iterator
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -21,8 +22,14 @@ from crosscard.sync.address import family_of
 from crosscard.sync.channel import Channel
 from crosscard.sync.device import Device
 from crosscard.sync.messages import Transport, Welcome
+from crosscard.sync.waiting import start_daemon
 
 _SENDER, _RECEIVER = 0, 1
+
+_stuck: list["_Remains"] = []
+# Nothing cancels gloo's or XCCL's work, and destroying a group waits for it. So this list outlives the interpreter.
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_stuck))
+_sweeping = threading.Lock()
 
 
 def make_backend(transport: Transport, store: dist.Store, rank: int, host: str, timeout: timedelta) -> Any:
@@ -34,7 +41,7 @@ def make_backend(transport: Transport, store: dist.Store, rank: int, host: str, 
         options._devices = [kind.create_device(hostname=host)]  # the interface the peers already talk on
     else:
         options = kind.Options()
-    # Our own deadline must come first: NCCL's watchdog ends the whole process at its own.
+    # NCCL's watchdog ends the whole process at its deadline, so ours must come well before.
     options._timeout = timeout if transport == "gloo" else timeout * 10
     return kind(store, rank, 2, options)
 
@@ -44,20 +51,24 @@ class Group:
         self.transport = transport
         self.on_card = transport != "gloo"
         self.where = device.where if self.on_card else torch.device("cpu")
-        self._channel, self._device = channel, device
-        self._timeout = timedelta(seconds=channel.waiter.timeout)
+        # Streams of its own, as an abandoned call never leaves the one that it is on.
+        self._channel, self._device = channel, Device(device.where)
+        self._timeout = timedelta(seconds=channel.waiter.timeout + 1)  # our own deadline has the better message
         self._backend: Any = None
         self._store: dist.Store | None = None
         self._work: dict[int, Any] = {}
+        self._in_call = False
+        _sweep()
 
     def host(self, host: str) -> None:
         """Invite the receiver, and make the group."""
         listening = socket.create_server((host, 0), family=family_of(host))
         welcome = Welcome(self.transport, host, listening.getsockname()[1], secrets.token_hex(16))
         # Given a socket, the store listens on this address alone.
-        store = dist.TCPStore(
-            host, welcome.port, 2, True, self._timeout, wait_for_workers=False, master_listen_fd=listening.detach()
-        )
+        with self._failing():
+            store = dist.TCPStore(
+                host, welcome.port, 2, True, self._timeout, wait_for_workers=False, master_listen_fd=listening.detach()
+            )
         self._channel.send(welcome)
         self._form(_SENDER, welcome, host, store)
 
@@ -84,7 +95,21 @@ class Group:
     def start(self, slot: int, payload: torch.Tensor) -> None:
         """Start one broadcast from the sender. On a card it follows the current stream's work."""
         with self._failing():
-            self._work[slot] = self._backend.broadcast([payload])
+            self._work[slot] = self._submit(payload) if self.transport == "xccl" else self._backend.broadcast([payload])
+
+    def _submit(self, payload: torch.Tensor) -> Any:
+        """oneCCL can wait for the peer while it only submits work, so this call needs a deadline too."""
+        backend, ready = self._backend, self._device.mark()
+
+        def submit() -> Any:
+            with self._device.current(), self._device.beside(ready):
+                return backend.broadcast([payload])
+
+        self._in_call = True
+        what = f"{self._channel.peer} to join an xccl broadcast"
+        work = self._channel.waiter.in_thread(submit, what, self._channel.check_alive)
+        self._in_call = False
+        return work
 
     def finished(self, slot: int) -> bool:
         work = self._work.get(slot)
@@ -98,16 +123,16 @@ class Group:
 
     def close(self) -> None:
         """Let go of the group without waiting for it."""
-        held = [self._backend, self._store, self._work]
-        self._backend, self._store, self._work = None, None, {}
-        if held[0] is None:
+        if self._backend is None:
             return
-        stuck = not all(work.is_completed() for work in held[2].values())
-        if self.transport == "xccl" and stuck:
-            # Nothing cancels XCCL work, and destroying the group would wait for it, even at exit.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))
-        elif stuck or self.transport == "nccl":
-            threading.Thread(target=_abort, args=(held,), name="crosscard-abort", daemon=stuck).start()
+        remains = _Remains(self.transport, self._backend, self._store, list(self._work.values()), self._in_call)
+        self._backend, self._store, self._work = None, None, {}
+        if self.transport == "nccl":
+            threading.Thread(target=remains.abort, name="crosscard-abort", daemon=remains.busy()).start()
+        else:
+            with _sweeping:
+                _stuck.append(remains)
+            _sweep()
 
     @contextlib.contextmanager
     def _failing(self) -> Iterator[None]:
@@ -120,7 +145,35 @@ class Group:
             ) from error
 
 
-def _abort(held: list[Any]) -> None:
-    with contextlib.suppress(RuntimeError):
-        held[0].abort()
-    held.clear()
+@dataclass(eq=False)
+class _Remains:
+    """A closed group, with the work that keeps its buffers alive."""
+
+    transport: Transport
+    backend: Any
+    store: dist.Store | None
+    work: list[Any]
+    in_call: bool
+
+    def busy(self) -> bool:
+        return self.in_call or not all(work.is_completed() for work in self.work)
+
+    def abort(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            self.backend.abort()
+        self.destroy()
+
+    def destroy(self) -> None:
+        self.backend, self.store, self.work = None, None, []
+
+
+def _sweep() -> None:
+    """Destroy the closed groups whose work has ended."""
+    with _sweeping:
+        idle = [remains for remains in _stuck if not remains.busy()]
+        _stuck[:] = [remains for remains in _stuck if remains not in idle]
+    for remains in idle:
+        if remains.transport == "xccl":  # oneCCL may wait for a peer that has gone
+            start_daemon(remains.destroy, "crosscard-destroy")
+        else:
+            remains.destroy()

@@ -33,7 +33,8 @@ def _import_into_level_zero(address: int, size: int) -> Unpin | None:
     """Import the range into each Intel driver, as SYCL's `prepare_for_device_copy` does, but keep the result."""
     try:
         loader = ctypes.CDLL("libze_loader.so.1")
-    except OSError:
+        lookup, translate = loader.zeDriverGetExtensionFunctionAddress, loader.zelLoaderTranslateHandle
+    except (OSError, AttributeError):  # no loader, or a very old one
         return None
     count = ctypes.c_uint32()
     if loader.zeInit(_ZE_INIT_FLAG_GPU_ONLY) or loader.zeDriverGet(ctypes.byref(count), None):
@@ -42,14 +43,13 @@ def _import_into_level_zero(address: int, size: int) -> Unpin | None:
     if loader.zeDriverGet(ctypes.byref(count), drivers):
         return None
     releases = []
-    for driver in map(ctypes.c_void_p, drivers):
+    for driver in map(ctypes.c_void_p, drivers[: count.value]):
         take, release, native = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_void_p()
-        lookup = loader.zeDriverGetExtensionFunctionAddress
         failed = (
             lookup(driver, b"zexDriverImportExternalPointer", ctypes.byref(take))
             or lookup(driver, b"zexDriverReleaseImportedPointer", ctypes.byref(release))
             # An extension bypasses the loader, so it needs the driver's own handle.
-            or loader.zelLoaderTranslateHandle(_ZEL_HANDLE_DRIVER, driver, ctypes.byref(native))
+            or translate(_ZEL_HANDLE_DRIVER, driver, ctypes.byref(native))
         )
         if not failed and take.value and release.value and _IMPORT(take.value)(native, address, size) == 0:
             releases.append((_RELEASE(release.value), native))

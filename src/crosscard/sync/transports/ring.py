@@ -3,27 +3,15 @@
 import fcntl
 import mmap
 import os
-from pathlib import Path
 
-import psutil
 import torch
 
 from crosscard.errors import ProtocolError, ResourceError
 from crosscard.sync.frames import SLOT_BYTES, SLOTS
+from crosscard.sync.host_memory import available_host_memory
 
 RING_BYTES = SLOTS * SLOT_BYTES
 _SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-_CGROUP = Path("/sys/fs/cgroup")
-
-
-def available_host_memory() -> int:
-    """Bytes that this process can still take, within its container's limit."""
-    available = int(psutil.virtual_memory().available)
-    limit = _CGROUP / "memory.max"
-    if limit.exists() and (text := limit.read_text().strip()) != "max":
-        stats = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        available = min(available, int(text) - int(stats["anon"]) - int(stats["shmem"]))
-    return available
 
 
 def create_ring() -> int:
