@@ -22,8 +22,8 @@ def main(task: Task) -> None:
     if device.type != "cpu":
         torch.accelerator.set_device_index(device)
     torch.set_num_threads(max(1, torch.get_num_threads() // task.ranks))  # the ranks share the cores
-    store, timeout = dist.FileStore(f"{task.folder}/store", task.ranks), timedelta(seconds=task.timeout)
-    dist.init_process_group("gloo", store=store, rank=task.rank, world_size=task.ranks, timeout=timeout)
+    store, timeout = f"file://{task.folder}/store", timedelta(seconds=task.timeout)
+    dist.init_process_group("gloo", store, timeout, world_size=task.ranks, rank=task.rank)
     weights = Weights(task.nbytes, device, fused=task.rank > 0)
     _emit(Results(device.type, [], str(torch.__version__), weights.nbytes, len(weights.tensors), task.ranks - 1, []))
     for row in task.rows:

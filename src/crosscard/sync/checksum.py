@@ -22,7 +22,8 @@ BLOCK_MIX = 0x5851F42D4C957F2D
 
 def _keys(indices: Totals, mix: int, bits: int) -> Totals:
     mixed = ((indices * np.uint64(2) + np.uint64(1)) * np.uint64(mix)) & np.uint64((1 << bits) - 1)
-    return (mixed ^ (mixed >> np.uint64(bits // 2 - 1))) | np.uint64(1)
+    keys: Totals = (mixed ^ (mixed >> np.uint64(bits // 2 - 1))) | np.uint64(1)
+    return keys
 
 
 LANE_KEYS = _keys(np.arange(LANES, dtype=np.uint64), LANE_MIX, 32)

@@ -12,7 +12,7 @@ from crosscard.errors import ProtocolError
 from crosscard.sync.image import BLOCK, WORDS
 from crosscard.sync.messages import Frame
 
-SLOTS = 8
+SLOTS = 6
 SLOT_BYTES = 16 << 20
 SLOT_BLOCKS = SLOT_BYTES // BLOCK
 MAX_DELTA_BLOCKS = 1 << 16
@@ -71,4 +71,6 @@ def read_changes(payload: Bytes, blocks: int) -> Changes:
     entries = entries[np.repeat(shifts, counts) + np.arange(total)] if shifts.any() else entries[:total]
     positions = np.repeat(np.arange(blocks, dtype=np.int32) * WORDS, counts)
     positions |= (entries >> 16) & (WORDS - 1)
+    if np.any(positions[1:] <= positions[:-1]):
+        raise ProtocolError("A delta's changes are out of order. The frame is damaged.")
     return positions, entries.astype(np.uint16)

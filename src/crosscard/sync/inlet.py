@@ -42,7 +42,7 @@ class Inlet:
             self._group.join(welcome)
             started = time.perf_counter()
             self._start_arrival(self._group, 0, PATTERN_BYTES)
-            self._channel.waiter.until(lambda: self._channel.check_alive() or self._arrived(0), "the link's pattern")
+            self._channel.waiter.until(self._pattern_arrived, f"a known pattern from {self._channel.peer}")
             speeds.append(PATTERN_BYTES / (time.perf_counter() - started))
         if not self._on_card:
             speeds.append(self._bridge.try_upload())
@@ -70,7 +70,7 @@ class Inlet:
             yield frame, self._bridge.buffers[frame.slot][: frame.size]
             self._consumed[frame.slot] = self._device.mark()
             self._uploads.append((frame.slot, uploaded))
-        self._channel.waiter.until(lambda: self._release() or not self._uploads, f"uploads to {self._device.where}")
+        self._channel.waiter.until(self._release, f"uploads to {self._device.where}")
 
     def wait(self, mark: Mark) -> None:
         self._channel.waiter.until(lambda: reached(mark), f"the writes on {self._device.where}")
@@ -83,6 +83,10 @@ class Inlet:
     @property
     def _on_card(self) -> bool:
         return self._group is not None and self._group.on_card
+
+    def _pattern_arrived(self) -> bool:
+        self._channel.check_alive()
+        return self._arrived(0)
 
     def _pump(self, image_blocks: int) -> bool:
         self._release()
@@ -101,7 +105,9 @@ class Inlet:
         if frame.packed and not self._group:
             raise ProtocolError("The sender packed a frame in shared memory, where frames are never packed.")
         self._queue.append(frame)
-        if self._group and frame.size:
+        if self._group is None:
+            self._bridge.fetch(frame.slot, frame.size)
+        elif frame.size:
             self._start_arrival(self._group, frame.slot, frame.packed or frame.size)
 
     def _start_arrival(self, group: Group, slot: int, size: int) -> None:
@@ -109,7 +115,7 @@ class Inlet:
             group.start(slot, (self._bridge.buffers if group.on_card else self._bridge.host)[slot][:size])
 
     def _arrived(self, slot: int) -> bool:
-        return self._group is None or self._group.finished(slot)
+        return self._group.finished(slot) if self._group else self._bridge.fetched(slot)
 
     def _upload(self, frame: Frame) -> Mark:
         host = self._bridge.host[frame.slot]
@@ -119,13 +125,17 @@ class Inlet:
             unpack(host.numpy(), frame)
         elif self._on_card:
             return None
+        if self._group:
+            self._bridge.fetch(frame.slot, frame.size)
         return self._bridge.upload(frame.slot, frame.size, self._consumed[frame.slot])
 
-    def _release(self) -> None:
+    def _release(self) -> bool:
+        """Hand back the slots that have been uploaded, and say whether that is all of them."""
         while self._uploads and reached(self._uploads[0][1]):
             self._channel.send(Release(self._uploads.popleft()[0]))
             if self._device.is_card:
                 self._busy_since = self._add("upload", self._busy_since)
+        return not self._uploads
 
     def _add(self, stage: str, since: float) -> float:
         now = time.perf_counter()

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import NamedTuple
 
 import msgspec
@@ -53,7 +54,6 @@ class Peer:
 class _Shipment(NamedTuple):
     frame: Frame
     encoded: Mark
-    downloaded: Mark
 
 
 class Outlet:
@@ -111,8 +111,9 @@ class Outlet:
         """Send the frame in a slot, once the device reaches `encoded`."""
         if not self._shipments:
             self._busy_since = time.perf_counter()
-        size = frame.size if self._through_host() else 0
-        self._shipments.append(_Shipment(frame, encoded, self._bridge.download(frame.slot, size, encoded)))
+        if self._through_host():
+            self._bridge.download(frame.slot, frame.size, encoded)
+        self._shipments.append(_Shipment(frame, encoded))
         self._pump()
 
     def wait(self, mark: Mark) -> None:
@@ -154,9 +155,10 @@ class Outlet:
                     peer.ready = True
                 else:
                     peer.sums = peer.channel.narrow(message, Sums)
-        while self._shipments and reached(self._shipments[0].downloaded) and all(p.ready for p in self._peers):
-            frame, encoded, _ = self._shipments.popleft()
-            self._bridge.land(frame.slot, frame.size if self._through_host() else 0)
+        # Every download is moved along, but frames leave in order.
+        downloaded = [self._bridge.downloaded(shipment.frame.slot) for shipment in self._shipments]
+        for _ in takewhile(bool, downloaded if all(peer.ready for peer in self._peers) else ()):
+            frame, encoded = self._shipments.popleft()
             now = time.perf_counter()
             self.seconds["download"] += now - self._busy_since
             self._busy_since = now

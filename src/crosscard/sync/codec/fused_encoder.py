@@ -42,7 +42,7 @@ class _Launch(NamedTuple):
     span: _Span
     slot: int
     capacity: int
-    count: torch.Tensor
+    changes: torch.Tensor
     counted: Mark
 
 
@@ -183,7 +183,7 @@ class FusedEncoder(Encoder):
 
     def _settle(self, launch: _Launch, sink: Sink, job: Job, tally: Tally) -> None:
         sink.wait(launch.counted)
-        span, slot, capacity, count = launch.span, launch.slot, launch.capacity, int(launch.count)
+        span, slot, capacity, count = launch.span, launch.slot, launch.capacity, int(launch.changes)
         share = count / (span.blocks * WORDS)
         self._share = max(share, min(self._usual_share, job.limit))
         tally.changes += 0 if span.counted else count

@@ -5,8 +5,8 @@ import logging
 import os
 import time
 import weakref
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 
 import numpy as np
@@ -19,7 +19,9 @@ from crosscard.sync.transports.pinning import Unpin, pin
 from crosscard.sync.waiting import GRACE, Waiter
 
 PATTERN_BYTES = 4 << 20
-_COPY_THREADS = min(6, len(os.sched_getaffinity(0)))
+_COPY_THREADS = min(8, len(os.sched_getaffinity(0)))
+_COPY_BYTES = 4 << 20
+_YIELD_SECONDS = 20e-6
 
 log = logging.getLogger("crosscard")
 
@@ -34,12 +36,16 @@ def pattern() -> torch.Tensor:
 class Bridge:
     def __init__(self, ring: torch.Tensor, device: Device, waiter: Waiter) -> None:
         self._device, self._waiter = device, waiter
-        self.host = ring.split(SLOT_BYTES)
-        self.buffers = device.empty(len(ring)).split(SLOT_BYTES) if device.is_card else self.host
+        self.host: Sequence[torch.Tensor] = ring.split(SLOT_BYTES)
+        self.buffers: Sequence[torch.Tensor] = (
+            device.empty(len(ring)).split(SLOT_BYTES) if device.is_card else self.host
+        )
         """Each slot on the device."""
         self._landing = self.host
         self._threads: ThreadPoolExecutor | None = None
         self._unpin: Callable[[], object] = lambda: None
+        self._downloads: dict[int, tuple[Mark, int]] = {}
+        self._copies: dict[int, list[Future[None]]] = {}
         self.path = "host"
         if device.is_card:
             unpin = None if os.environ.get("CROSSCARD_PIN") == "0" else pin(ring, device.where)
@@ -49,22 +55,36 @@ class Bridge:
                 self.path = "pinned"
                 self._unpin = weakref.finalize(self, _unpin_before_unmapping, unpin, ring, os.getpid())
 
-    def download(self, slot: int, size: int, after: Mark) -> Mark:
-        """Start copying a slot off the card. Call `land` once the mark is reached."""
-        if not (self._device.is_card and size):
-            return None
-        with self._device.beside(after):
-            self._landing[slot][:size].copy_(self.buffers[slot][:size], non_blocking=True)
-            return self._device.mark()
+    def download(self, slot: int, size: int, after: Mark) -> None:
+        """Start bringing a slot off the card, into the ring."""
+        if self._device.is_card and size:
+            self._wait(lambda: self._copied(slot))  # a failed sync may have left a copy running
+            with self._device.beside(after):
+                self._landing[slot][:size].copy_(self.buffers[slot][:size], non_blocking=True)
+                self._downloads[slot] = self._device.mark(), size
 
-    def land(self, slot: int, size: int) -> None:
-        self._copy(self.host[slot], self._landing[slot], size)
+    def downloaded(self, slot: int) -> bool:
+        """Move a download along, and say whether the ring has it."""
+        if slot in self._downloads:
+            mark, size = self._downloads[slot]
+            if not reached(mark):
+                return False
+            del self._downloads[slot]
+            self._start_copy(slot, size, self.host, self._landing)
+        return self._copied(slot)
+
+    def fetch(self, slot: int, size: int) -> None:
+        """Start taking a slot from the ring to where the card can read it."""
+        self._start_copy(slot, size, self._landing, self.host)
+
+    def fetched(self, slot: int) -> bool:
+        return self._copied(slot)
 
     def upload(self, slot: int, size: int, after: Mark) -> Mark:
-        """Start copying a slot to the card. The slot is free for reuse once the mark is reached."""
+        """Start copying a slot to the card, after its `fetch`. The slot is free for reuse once the mark is reached."""
         if not (self._device.is_card and size):
             return None
-        self._copy(self._landing[slot], self.host[slot], size)
+        self._wait(lambda: self.fetched(slot))
         # torch.xpu does not count imported memory as pinned, and would stage a non-blocking upload on the host.
         blocking = self._device.where.type == "xpu" and self.path == "pinned"
         with self._device.beside(after):
@@ -73,18 +93,25 @@ class Bridge:
 
     def try_download(self) -> float:
         """Bring the pattern from the device into slot 0, and return the speed in bytes a second."""
+        self._wait(lambda: self.downloaded(0))
         self.host[0][:PATTERN_BYTES].zero_()
         self.buffers[0][:PATTERN_BYTES].copy_(pattern())
 
         def move() -> None:
-            self._wait(self.download(0, PATTERN_BYTES, self._device.mark()))
-            self.land(0, PATTERN_BYTES)
+            self.download(0, PATTERN_BYTES, self._device.mark())
+            self._wait(lambda: self.downloaded(0))
 
         return self._try(move, self.host[0])
 
     def try_upload(self) -> float:
         """Take the pattern in slot 0 to the device, and return the speed in bytes a second."""
-        return self._try(lambda: self._wait(self.upload(0, PATTERN_BYTES, self._device.mark())), self.buffers[0])
+
+        def move() -> None:
+            self.fetch(0, PATTERN_BYTES)
+            uploaded = self.upload(0, PATTERN_BYTES, self._device.mark())
+            self._wait(lambda: reached(uploaded))
+
+        return self._try(move, self.buffers[0])
 
     def close(self) -> None:
         with contextlib.suppress(DeadlineError), self._device.beside(None):
@@ -117,18 +144,20 @@ class Bridge:
         # Threads of our own: launchers often limit torch to one, which copies at a fraction of the link's speed.
         self._threads = ThreadPoolExecutor(_COPY_THREADS, "crosscard-copy")
 
-    def _copy(self, destination: torch.Tensor, source: torch.Tensor, size: int) -> None:
-        if self._threads and size:
-            into, out_of = destination.numpy()[:size], source.numpy()[:size]
-            step = max(1 << 20, -(-size // _COPY_THREADS))
-            parts = [slice(start, start + step) for start in range(0, size, step)]
-            copies = [self._threads.submit(np.copyto, into[part], out_of[part]) for part in parts[1:]]
-            np.copyto(into[parts[0]], out_of[parts[0]])
-            for copy in copies:
-                copy.result(self._waiter.timeout)
+    def _start_copy(self, slot: int, size: int, to: Sequence[torch.Tensor], of: Sequence[torch.Tensor]) -> None:
+        if self._threads:
+            destination, source = to[slot].numpy()[:size], of[slot].numpy()[:size]
+            parts = [slice(start, start + _COPY_BYTES) for start in range(0, size, _COPY_BYTES)]
+            self._copies[slot] = [self._threads.submit(np.copyto, destination[part], source[part]) for part in parts]
 
-    def _wait(self, mark: Mark) -> None:
-        self._waiter.until(lambda: reached(mark), f"a copy on {self._device.where}")
+    def _copied(self, slot: int) -> bool:
+        if all(copy.done() for copy in self._copies.get(slot, ())):
+            return True
+        time.sleep(_YIELD_SECONDS)  # the caller polls, and would otherwise keep the GIL from the copying threads
+        return False
+
+    def _wait(self, done: Callable[[], bool]) -> None:
+        self._waiter.until(done, f"a copy between host memory and {self._device.where}")
 
 
 def _unpin_before_unmapping(unpin: Unpin, ring: torch.Tensor, pid: int) -> None:
