@@ -121,6 +121,7 @@ class Served:
     def generate(self, tokens, length, timeout=120):
         """The log-probabilities of a greedy continuation."""
         body = {"prompt": tokens, "max_tokens": length, "temperature": 0, "logprobs": 0, "ignore_eos": True}
+        body["return_tokens_as_token_ids"] = True  # some servers here have no tokenizer
         return tuple(self.post("/v1/completions", body, timeout)["choices"][0]["logprobs"]["token_logprobs"])
 
     @staticmethod

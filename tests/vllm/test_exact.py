@@ -1,4 +1,4 @@
-"""After ten deltas, a bf16 server holds the very bits of a fresh dense load."""
+"""After ten optimiser steps, a bf16 server holds the very bits of a fresh dense load."""
 
 import pytest
 
@@ -27,7 +27,9 @@ def test_experts_under_data_parallelism(tmp_path):
         for _ in range(11):
             next(steps)
             report = sync.send(model)
-        print(report)
+        # The CPU kernel packs the experts in place, at the same shape, which only the proof can notice.
+        assert (report.mode, report.verified) == ("dense", "transfer")
+        assert "experts" in report.dense_reason
         assert len(report.paths) == 2
         model.save_pretrained(tmp_path / "trained")
         assert not any(server.rpc("differences_from", str(tmp_path / "trained")))

@@ -20,16 +20,22 @@ def server(tmp_path_factory):
         yield server
 
 
-def train(server, folder, name, *flags, launcher=()):
-    """Runs a trainer, checks that the server ends with its weights, and returns the steps that it logged."""
+def run(server, folder, name, *flags, ranks=1):
+    """Runs a trainer, and checks that the server ends with its weights."""
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", str(ranks), "--master-addr", "127.0.0.1"]
+    launcher = [*torchrun, "--master-port", str(serving.free_port())] if ranks > 1 else []
     command = [sys.executable, *launcher, "-m", "tests.vllm.trl_trainers", name, server.model, str(folder), *flags]
     variables = serving.environment(CROSSCARD_SERVER_URL=server.url, CROSSCARD_ADDRESS=server.address)
-    run = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=600)
-    assert run.returncode == 0, run.stderr[-6000:]
+    ended = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=600)
+    assert ended.returncode == 0, ended.stderr[-6000:]
     expected = models.logprobs(models.load(folder / "trained"), TOKENS)
     assert (expected - models.logprobs(models.load(server.model), TOKENS)).abs().max() > 1e-2
     assert not server.paused
     assert (expected - server.logprobs(TOKENS)).abs().max() < 1e-3
+
+
+def train(server, folder, *arguments, **options):
+    run(server, folder, *arguments, **options)
     steps = [step for step in json.loads((folder / "logs.json").read_text()) if "loss" in step]
     assert len(steps) == 3
     assert all(step["crosscard/wire_bytes"] > 0 for step in steps)
@@ -41,9 +47,7 @@ def assert_on_policy(steps):
 
 
 def test_grpo_on_two_ranks_with_no_vllm_beside_them(server, tmp_path):
-    torchrun = ("-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1")
-    torchrun += ("--master-port", str(serving.free_port()))
-    assert_on_policy(train(server, tmp_path, "grpo", "--without-vllm", launcher=torchrun))
+    assert_on_policy(train(server, tmp_path, "grpo", "--without-vllm", ranks=2))
 
 
 def test_grpo_with_lora(server, tmp_path):
@@ -61,3 +65,7 @@ def test_online_dpo_sends_each_block_as_one_version(server, tmp_path):
 
 def test_async_grpo(server, tmp_path):
     train(server, tmp_path, "async_grpo", "--without-vllm")
+
+
+def test_a_sharded_model_through_the_client_alone(server, tmp_path):
+    run(server, tmp_path, "fsdp", "--without-vllm", ranks=2)

@@ -61,6 +61,7 @@ def online_dpo():
     from trl.experimental.online_dpo import OnlineDPOConfig, OnlineDPOTrainer
 
     config = OnlineDPOConfig(**COMMON, **SERVER, max_new_tokens=8, max_length=64)
+    config.model_init_kwargs = {"device_map": None}
     # This trainer asks the accelerator for its index, and there is none.
     with mock.patch("torch.accelerator.current_accelerator", return_value=torch.device("cpu")):
         return make(OnlineDPOTrainer, config, processing_class=AutoTokenizer.from_pretrained(model))
@@ -69,8 +70,10 @@ def online_dpo():
 def async_grpo():
     from trl.trainer import async_grpo_trainer
 
+    # TRL's two calls that need an NVIDIA card.
+    async_grpo_trainer.get_peak_flops_per_device = lambda *_: None
     async_grpo_trainer._flash_attn = lambda: mock.Mock(flash_attn_varlen_func=packed_attention)
-    config = trl.AsyncGRPOConfig(**COMMON, **GROUPS, weight_sync_steps=1, max_inflight_tasks=8)
+    config = trl.AsyncGRPOConfig(**COMMON, **GROUPS, weight_sync_steps=1, max_concurrent_rollouts=8)
     return make(trl.AsyncGRPOTrainer, config, [[{"role": "user", "content": prompt}] for prompt in PROMPTS])
 
 
@@ -86,7 +89,29 @@ def packed_attention(query, key, value, cu_seqlens_q, cu_seqlens_k, softmax_scal
     return torch.cat(outputs)
 
 
-if __name__ == "__main__":
+def fsdp():
+    """No TRL: a sharded model, and `VLLMSync` on every rank."""
+    from torch.distributed.fsdp import fully_shard
+
+    from tests.vllm import models
+
+    torch.distributed.init_process_group("gloo")
+    policy = models.load(model)
+    next(models.training_steps(policy, 1e-2))
+    if torch.distributed.get_rank() == 0:
+        policy.save_pretrained(Path(folder, "trained"))
+    fully_shard(policy, mesh=torch.distributed.device_mesh.init_device_mesh("cpu", (2,)))
+    with crosscard.VLLMSync() as sync:
+        try:
+            sync.send(policy.state_dict() | {"extra": torch.ones(1)})
+        except crosscard.MismatchError:  # on every rank, or the next sync would hang
+            assert sync.send(policy).version == 1
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__" and name == "fsdp":
+    fsdp()
+elif __name__ == "__main__":
     trainer = globals()[name]()
     trainer.train()
     if name != "async_grpo":  # the others sync before a step, which leaves the server one behind

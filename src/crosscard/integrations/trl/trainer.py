@@ -4,6 +4,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from crosscard.errors import UsageError
@@ -59,6 +60,9 @@ def _adapt_modules() -> None:
         members = vars(module)
         if members.get("is_vllm_available") is is_vllm_available:
             members["is_vllm_available"] = _served_elsewhere(is_vllm_available)
+            # Online DPO keeps its settings in these even in server mode, and only reads them back.
+            members.setdefault("SamplingParams", SimpleNamespace)
+            members.setdefault("StructuredOutputsParams", SimpleNamespace)
         if "WeightTransferClient" in members:
             members["WeightTransferClient"] = AsyncWeightTransfer
 
