@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from crosscard.errors import PeerLostError, UsageError
 from crosscard.sync.address import family_of
@@ -32,7 +33,7 @@ ctypes.pythonapi.Py_IncRef(ctypes.py_object(_stuck))
 _sweeping = threading.Lock()
 
 
-def make_backend(transport: Transport, store: dist.Store, rank: int, host: str, timeout: timedelta) -> Any:
+def make_backend(transport: Transport, store: Store, rank: int, host: str, timeout: timedelta) -> Any:
     kind: Any = getattr(dist, {"gloo": "ProcessGroupGloo"}.get(transport, f"ProcessGroup{transport.upper()}"), None)
     if kind is None:
         raise UsageError(f"torch {torch.__version__} was built without {transport}. Use transport 'auto' or 'gloo'.")
@@ -55,7 +56,7 @@ class Group:
         self._channel, self._device = channel, Device(device.where)
         self._timeout = timedelta(seconds=channel.waiter.timeout + 1)  # our own deadline has the better message
         self._backend: Any = None
-        self._store: dist.Store | None = None
+        self._store: Store | None = None
         self._work: dict[int, Any] = {}
         self._in_call = False
         _sweep()
@@ -66,7 +67,7 @@ class Group:
         welcome = Welcome(self.transport, host, listening.getsockname()[1], secrets.token_hex(16))
         # Given a socket, the store listens on this address alone.
         with self._failing():
-            store = dist.TCPStore(
+            store = TCPStore(
                 host, welcome.port, 2, True, self._timeout, wait_for_workers=False, master_listen_fd=listening.detach()
             )
         self._channel.send(welcome)
@@ -76,10 +77,10 @@ class Group:
         own_host = welcome.host if self._channel.local else self._channel.socket.getsockname()[0]
         self._form(_RECEIVER, welcome, own_host, None)
 
-    def _form(self, rank: int, welcome: Welcome, own_host: str, store: dist.Store | None) -> None:
-        def form() -> tuple[dist.Store, Any]:
-            base = store or dist.TCPStore(welcome.host, welcome.port, 2, False, self._timeout)
-            prefixed = dist.PrefixStore(welcome.prefix, base)
+    def _form(self, rank: int, welcome: Welcome, own_host: str, store: Store | None) -> None:
+        def form() -> tuple[Store, Any]:
+            base = store or TCPStore(welcome.host, welcome.port, 2, False, self._timeout)
+            prefixed = PrefixStore(welcome.prefix, base)
             with self._device.current(), self._device.beside(None, "forming"):
                 backend = make_backend(self.transport, prefixed, rank, own_host, self._timeout)
                 # The communicator is made by the first collective, which is where XCCL hangs.
@@ -151,7 +152,7 @@ class _Remains:
 
     transport: Transport
     backend: Any
-    store: dist.Store | None
+    store: Store | None
     work: list[Any]
     in_call: bool
 
