@@ -7,6 +7,7 @@ from tests.vllm import models
 from tests.vllm.serving import BACKEND, PROBE, Served, assert_exact_after_ten_deltas
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
+TINY = (*BACKEND, *PROBE, "--dtype", "bfloat16", "--skip-tokenizer-init")
 
 
 def test_smollm2_with_no_address_set(tmp_path, monkeypatch):
@@ -18,10 +19,19 @@ def test_smollm2_with_no_address_set(tmp_path, monkeypatch):
         assert_exact_after_ten_deltas(sync, models.load(models.SMOL), [server], tmp_path / "trained")
 
 
-def test_experts_under_data_parallelism(tmp_path):
-    path = models.save_tiny("moe", tmp_path / "moe")
-    flags = (*BACKEND, *PROBE, "--dtype", "bfloat16", "--skip-tokenizer-init", "--data-parallel-size", "2")
+def test_data_parallel_engines(tmp_path):
+    path = models.save_tiny("tied", tmp_path / "tied")
+    flags = (*TINY, "--data-parallel-size", "2", "--api-server-count", "1")
     with Served(path, tmp_path, *flags) as server, VLLMSync(server.url, delta=True) as sync:
+        model = models.load(path)
+        assert_exact_after_ten_deltas(sync, model, [server], tmp_path / "trained")
+        # Only the first engine answers a probe. The second has verified its checksum like any receiver.
+        assert len(sync.send(model).paths) == 2
+
+
+def test_experts_by_the_fallback(tmp_path):
+    path = models.save_tiny("moe", tmp_path / "moe")
+    with Served(path, tmp_path, *TINY) as server, VLLMSync(server.url, delta=True) as sync:
         model = models.load(path)
         steps = models.training_steps(model, 1e-3)
         for _ in range(11):
@@ -30,8 +40,9 @@ def test_experts_under_data_parallelism(tmp_path):
         # The CPU kernel packs the experts in place, at the same shape, which only the proof can notice.
         assert (report.mode, report.verified) == ("dense", "transfer")
         assert "experts" in report.dense_reason
-        assert len(report.paths) == 2
         model.save_pretrained(tmp_path / "trained")
         assert not any(server.rpc("differences_from", str(tmp_path / "trained")))
         assert all(server.rpc("differences_from", path))
         assert not server.paused
+        tokens = list(range(3, 35))
+        assert (server.logprobs(tokens) - models.logprobs(model, tokens)).abs().mean() < 0.05

@@ -109,7 +109,7 @@ class VLLMSync:
             if isinstance(error, Exception):
                 with suppress(Exception):  # the first failure is the one to report
                     outgoing.drain()
-                    if outgoing.sharded:
+                    if outgoing.sharded and not outgoing.broken:
                         sharded.announce(error, outgoing.device)
             raise
         self._version += 1
@@ -216,7 +216,7 @@ class VLLMSync:
                         server.resume(_RESTORE_SECONDS)
         elif self._pause:
             urls = ", ".join(server.url for server in self._servers)
-            logger.error("The sync failed after its first write. %s stays paused until a sync succeeds.", urls)
+            logger.error("The sync failed after its first write. Left paused until a sync succeeds: %s", urls)
 
 
 def server_urls(url: str | Sequence[str] | None = None) -> list[str]:

@@ -101,7 +101,7 @@ class _Recorder(TorchDispatchMode):
     """Records writes to the model in place of making them. It acts on this thread alone."""
 
     def __init__(self, layout: dict[str, torch.Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.trace = Trace(layout)
         self._holders: dict[int, list[str]] = {}
         for name, tensor in layout.items():
