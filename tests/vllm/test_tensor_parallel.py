@@ -196,7 +196,7 @@ def test_a_stream_that_raises_leaves_the_server_paused_until_the_next_sync(serve
         with pytest.raises(MismatchError):  # a refusal must not resume it either
             sync.send({"nothing": torch.ones(1)})
         assert server.paused
-        for route in ("/resume", "/sleep?level=1", "/wake_up"):
+        for route in ("/resume", "/sleep?level=1&mode=wait", "/wake_up"):
             server.post(route)
             assert server.paused
         assert "must stay paused" in server.log

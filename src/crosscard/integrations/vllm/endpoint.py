@@ -24,7 +24,7 @@ class Endpoint:
     def __init__(self, worker: Any) -> None:
         from vllm.v1.engine.core import EngineCore
 
-        config, model, device = worker.vllm_config, worker.get_model(), torch.device(worker.device)
+        config, model, device = worker.vllm_config, worker.get_model(), torch.device(worker.model_runner.device)
         self.target = ModelTarget(model, device, loader_for(model, config, device))
         self._worker = worker
         self._is_backend = getattr(getattr(config, "weight_transfer_config", None), "backend", None) == "crosscard"
