@@ -17,7 +17,7 @@ class Probe:
         model_config = copy.copy(config.model_config)
         model_config.model = checkpoint
         layers = mock.patch.object(config.compilation_config, "static_forward_context", {})
-        experts = mock.patch.object(config.compilation_config, "static_all_moe_layers", [])
+        experts = mock.patch.object(config.compilation_config, "static_all_moe_layers", [], create=True)
         with layers, experts, set_current_vllm_config(config):
             fresh = dict(get_model(vllm_config=config, model_config=model_config).named_parameters())
         live = dict(self.get_model().named_parameters())
