@@ -96,10 +96,11 @@ class Publisher:
             reason = "a receiver's version is unknown"
         # XOR needs the old values to be right, which only the checksum can promise, and each written only once.
         once = not any(peer.holding and peer.holding.aliased for peer in peers)
-        xor = self._checksum and once and any(peer.slow for peer in peers)
+        packed = any(peer.slow for peer in peers)
+        xor = self._checksum and once and packed
         weigh = reason is None and self._delta is not True
         limit = self._encoder.break_even(speed) if weigh else MAX_SHARE
-        return Job(self._snapshot.data, reason is None, xor, self._checksum, limit), reason
+        return Job(self._snapshot.data, reason is None, xor, self._checksum, limit, packed), reason
 
     def _failures(self, peers: Sequence[Peer], sums: Sequence[Sums], expected: Totals) -> set[int]:
         for peer, each in zip(peers, sums, strict=True):

@@ -35,6 +35,8 @@ class Job(NamedTuple):
     checksum: bool = True
     limit: float = MAX_SHARE
     """The share of changed words above which a part goes dense."""
+    packed: bool = False
+    """Deltas are packed on their way, which is slow enough to want more and smaller frames to overlap."""
 
     @property
     def kind(self) -> Literal["delta", "xor"]:

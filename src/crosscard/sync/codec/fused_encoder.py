@@ -22,6 +22,7 @@ STAGE_BLOCKS = 16384
 _PARK_BYTES = 16 << 20
 _IN_FLIGHT = 3
 _CHANGES_A_FRAME = 2_500_000
+_CHANGES_A_PACKED_FRAME = 150_000
 
 
 class _Span(NamedTuple):
@@ -167,7 +168,7 @@ class FusedEncoder(Encoder):
     def _launch(self, span: _Span, sink: Sink, job: Job) -> None:
         # Where dense frames are likely, only count: a long span then costs one launch, and lists nothing in vain.
         only_count = self._share > job.limit and not span.counted
-        fitting = int(_CHANGES_A_FRAME / (self._share * WORDS + 1e-9))
+        fitting = int((_CHANGES_A_PACKED_FRAME if job.packed else _CHANGES_A_FRAME) / (self._share * WORDS + 1e-9))
         blocks = 8 * SLOT_BLOCKS if only_count else max(SLOT_BLOCKS, min(fitting, MAX_DELTA_BLOCKS))
         if blocks < span.blocks:
             self._todo.appendleft(span._replace(first=span.first + blocks, blocks=span.blocks - blocks))
