@@ -190,6 +190,11 @@ class Process:
             os.waitpid(self.pid, 0)
             self.pipe.close()
 
+    def status(self):
+        """The exit status or signal, if it has ended and is not yet reaped."""
+        ended = None if self.pipe.closed else os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        return ended and ended.si_status
+
     def check_exit(self):
         deadline = time.monotonic() + PATIENCE / 3
         while not (ended := os.waitpid(self.pid, os.WNOHANG))[0]:
@@ -354,7 +359,7 @@ def run_here(seeds, timeout):
             try:
                 result["seconds"] = arena.run(fault)
             except (AssertionError, EOFError, OSError) as error:
-                result["problem"] = repr(error)
+                result["problem"], result["ended"] = repr(error), [player.status() for player in arena.pool]
             arena.clear(everyone="problem" in result)
             print(json.dumps({**vars(fault), "place": arena.place, **result}), flush=True)
     finally:

@@ -64,10 +64,12 @@ def receive(address, options, results):
     held.words.zero_()
 
     def sync(step):
-        if step % FAIL_EVERY == 0:
-            with contextlib.suppress(PeerLostError):
-                receiver.receive()
-        version = receiver.receive().version
+        try:
+            version = receiver.receive().version
+        except PeerLostError:  # seen only when the failure comes during the call
+            if step % FAIL_EVERY:
+                raise
+            version = receiver.receive().version
         expected.advance(step)
         if version != step or not torch.equal(held.words, expected.words):
             sys.exit(f"Version {version} is not the sender's version {step}.")
@@ -113,7 +115,8 @@ def main():
         samples = {"sender": send(f"{folder}/sync", options, modes), "receiver": results.recv()}
         child.join(60)
     growth = {
-        side: {key: round(rows[-1][key] - rows[0][key], 1) for key in ALLOWED_GROWTH} for side, rows in samples.items()
+        side: {key: round(max(row[key] for row in rows) - rows[0][key], 1) for key in ALLOWED_GROWTH}
+        for side, rows in samples.items()
     }
     flat = all(side[key] <= allowed for side in growth.values() for key, allowed in ALLOWED_GROWTH.items())
     summary = {**vars(options), "seconds": round(time.monotonic() - started), "modes": modes, "flat": flat}

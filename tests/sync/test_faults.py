@@ -180,11 +180,43 @@ def test_a_forked_child_can_neither_use_nor_close_its_parents_sender(address):
         assert pair.sync(model()).mode == "delta"
 
 
+def rings():
+    return Path("/proc/self/maps").read_text().count("crosscard-ring")
+
+
+def test_no_failure_leaves_a_ring_to_the_garbage_collector(address):
+    """vLLM turns the collector down, and trainers keep errors."""
+
+    def failing():
+        yield from list(backwards(many()))[:-1]
+        raise MemoryError
+
+    with Pair(address, many()) as pair:
+        pair.sync(many())
+        gc.collect()
+        gc.disable()
+        try:
+            before, errors = rings(), []
+            for _ in range(2):
+                receiving = pair.threads.submit(pair.receivers[0].receive)
+                with pytest.raises(ResourceError) as caught:
+                    pair.sender.send(failing())
+                assert isinstance(receiving.exception(60), PeerLostError)
+                del receiving
+                errors.append(caught.value)
+                pair.sync(many())
+                pair.sender.disconnect()  # the receiver finds out at its next call
+                pair.sync(many())
+            assert rings() == before
+        finally:
+            gc.enable()
+
+
 @pytest.mark.parametrize("transport", ["shm", "gloo"])
 def test_closing_leaves_no_descriptor_ring_or_file(address, transport):
     def holdings():
         gc.collect()
-        return psutil.Process().num_fds(), Path("/proc/self/maps").read_text().count("crosscard-ring")
+        return psutil.Process().num_fds(), rings()
 
     def use():
         with Sender(address, transport=transport) as sender, Receiver(address, model()) as receiver:

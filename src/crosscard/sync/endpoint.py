@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import threading
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from types import TracebackType
@@ -26,6 +27,16 @@ _OUT_OF_MEMORY = re.compile(r"can't allocate memory|UR_RESULT_ERROR_OUT_OF_(DEVI
 def _is_out_of_memory(error: BaseException) -> bool:
     plain = type(error) is RuntimeError and _OUT_OF_MEMORY.search(str(error)) is not None
     return plain or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def _forget_locals(error: BaseException | None) -> None:
+    """Keep an error from holding a ring or a snapshot through our frames. Its text and the caller's frames stay."""
+    while error is not None:
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if frame.f_globals.get("__name__", "").startswith("crosscard.sync."):
+                with contextlib.suppress(RuntimeError):  # still running
+                    frame.clear()
+        error = error.__context__
 
 
 class Endpoint(ABC):
@@ -60,7 +71,7 @@ class Endpoint(ABC):
         return self
 
     def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         self.close()
 
@@ -82,6 +93,7 @@ class Endpoint(ABC):
                 raise
             error = ResourceError(f"The {name.lower()} ran out of memory. Free some, and sync again: {cause}")
             self._fail(error)
+            _forget_locals(cause)
             raise error from cause
         finally:
             self._waiter.interruption = self._caller = None
@@ -93,6 +105,7 @@ class Endpoint(ABC):
         if self._abandon(error):
             # A stream's own exception carries it too, so that one handler serves every failure.
             vars(error)["weights_touched"] = True
+        _forget_locals(error)
 
     def _use(self, device: Device) -> contextlib.AbstractContextManager[object]:
         self._waiter.spin = _CARD_SPIN if device.is_card else 0.0

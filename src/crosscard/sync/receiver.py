@@ -52,25 +52,27 @@ class Receiver(Endpoint):
     def receive(self) -> Report:
         """Wait for the next version, and return once the weights hold it. Leave them alone until then."""
         with self._call():
-            connection, inlet = self._connect()
-            with self._use(connection.device):
-                while not isinstance(message := self._next(connection), Begin):
-                    self._answer(connection, message)
-                if connection.subscriber is None:
-                    raise ProtocolError("The sender began a version before it offered a manifest.")
-                started = time.perf_counter()
-                report = connection.subscriber.receive(connection.channel, inlet, message)
-            return dataclasses.replace(report, seconds=time.perf_counter() - started)
+            return self._receive(*self._connect())
 
     def prepare(self) -> None:
         """Connect, and check the sender's manifest, without writing. Pairs with `Sender.prepare`."""
         with self._call():
-            connection, _ = self._connect()
+            connection = self._connect()[0]
             with self._use(connection.device):
                 if isinstance(message := self._next(connection), Begin):
                     connection.early = message
                 else:
                     self._answer(connection, message)
+
+    def _receive(self, connection: _Connection, inlet: Inlet) -> Report:
+        with self._use(connection.device):
+            while not isinstance(message := self._next(connection), Begin):
+                self._answer(connection, message)
+            if connection.subscriber is None:
+                raise ProtocolError("The sender began a version before it offered a manifest.")
+            started = time.perf_counter()
+            report = connection.subscriber.receive(connection.channel, inlet, message)
+        return dataclasses.replace(report, seconds=time.perf_counter() - started)
 
     def _connect(self) -> tuple[_Connection, Inlet]:
         if self._connection is None or self._connection.inlet is None:
@@ -78,7 +80,8 @@ class Receiver(Endpoint):
         try:
             self._connection.channel.check_alive()
         except CrosscardError as error:
-            lost, failed = error, isinstance(self._connection.channel.farewell, Failure)
+            lost = type(error)(*error.args)  # a copy, as the error and this frame would keep each other alive
+            failed = isinstance(self._connection.channel.farewell, Failure)
         else:
             return self._connection, self._connection.inlet
         # The sender left before this call. Carry on if one is there now; after a failure, only if it is trying again.
@@ -132,11 +135,12 @@ class Receiver(Endpoint):
         connection = self._connection
         if connection is None:
             return False
+        touched = connection.subscriber is not None and connection.subscriber.touched
         if not (connection.idle and isinstance(error, DeadlineError)):
             self._disconnect(error)
         elif connection.inlet is None:  # a sender that is merely late keeps its connection, and its deltas
             self._disconnect(None)
-        return connection.subscriber is not None and connection.subscriber.touched
+        return touched
 
     def _release(self) -> None:
         self._disconnect(None)
@@ -145,6 +149,7 @@ class Receiver(Endpoint):
         connection, self._connection = self._connection, None
         if connection:
             connection.channel.close(error)
-            if connection.inlet:
+            inlet, connection.inlet, connection.subscriber = connection.inlet, None, None
+            if inlet:
                 with connection.device.current():
-                    connection.inlet.close()
+                    inlet.close()
