@@ -3,6 +3,7 @@
 crosscard run --device cpu --trainer "python benchmarks/vllm_sync.py" \
     --server "vllm serve HuggingFaceTB/SmolLM2-135M-Instruct --dtype bfloat16 --max-model-len 256 --enforce-eager"
 
+HTTP is the time outside the transport's own `send`, which begins while the update's request is on its way.
 The last row is the control traffic of a sync through vLLM's usual routes, with no weights moved, for comparison.
 """
 
@@ -19,7 +20,7 @@ from rich.table import Table
 from transformers import AutoModelForCausalLM
 
 import crosscard
-from crosscard.integrations.vllm.client import server_urls
+from crosscard.integrations.vllm.server import server_urls
 
 SYNCS = {"dense": (False, 0.01), "delta, 0.1%": (True, 0.001), "delta, 1%": (True, 0.01), "delta, 3%": (True, 0.03)}
 USUAL_ROUTES = ("/pause?mode=wait", "/start_weight_update", "/finish_weight_update", "/reset_prefix_cache", "/resume")

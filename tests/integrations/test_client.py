@@ -10,7 +10,7 @@ import torch
 
 from crosscard import CrosscardError, DeadlineError, PeerLostError, ProtocolError, Receiver, UsageError, VLLMSync
 from crosscard.integrations.vllm import control
-from crosscard.integrations.vllm.server import Server
+from crosscard.integrations.vllm.server import server_urls
 
 WEIGHTS = {"w": torch.arange(6.0)}
 PAUSE = "/pause?mode=wait&clear_cache=true&wait_for_inflight_requests=true"
@@ -151,7 +151,7 @@ def test_a_stream_is_run_to_its_end_when_the_sync_cannot_start(server):
 
 @pytest.mark.parametrize("typed", ["http://host:8000/", " host:8000", "http://host:8000/v1"])
 def test_urls_as_people_type_them(typed):
-    assert Server(typed, 1).url == "http://host:8000"
+    assert server_urls(typed) == ["http://host:8000"]
 
 
 @pytest.mark.parametrize("url", ["", "http://host:port", "ftp://host", "http://[", "host:1, host:1/"])

@@ -4,7 +4,7 @@ import pytest
 
 from crosscard import VLLMSync
 from tests.vllm import models
-from tests.vllm.serving import BACKEND, PROBE, Served, assert_exact_after_ten_deltas
+from tests.vllm.serving import BACKEND, PROBE, Served, assert_exact_after_ten_deltas, free_port
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 TINY = (*BACKEND, *PROBE, "--dtype", "bfloat16", "--skip-tokenizer-init")
@@ -29,9 +29,13 @@ def test_data_parallel_engines(tmp_path):
         assert len(sync.send(model).paths) == 2
 
 
-def test_experts_by_the_fallback(tmp_path):
+def test_experts_by_the_fallback_at_a_tcp_address(tmp_path):
     path = models.save_tiny("moe", tmp_path / "moe")
-    with Served(path, tmp_path, *TINY) as server, VLLMSync(server.url, delta=True) as sync:
+    address, token = f"tcp://127.0.0.1:{free_port()}", "a-token-for-this-test-alone"
+    with (
+        Served(path, tmp_path, *TINY, address=address, CROSSCARD_TOKEN=token) as server,
+        VLLMSync(server.url, address=address, token=token, delta=True) as sync,
+    ):
         model = models.load(path)
         steps = models.training_steps(model, 1e-3)
         for _ in range(11):

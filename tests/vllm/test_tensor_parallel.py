@@ -109,6 +109,14 @@ def test_a_bit_flipped_in_the_server_is_repaired(server, sync, saved, outputs):
     assert server.generate(TOKENS, 4) == outputs[0]
 
 
+def test_a_collective_leaves_the_workers_own_group_alone(server, saved, outputs):
+    with VLLMSync(server.url, address=server.address, transport="gloo", delta=True) as sync:
+        for number, mode in [(1, "dense"), (0, "delta")]:
+            report = sync.send(version(saved, number))
+            assert (report.mode, [path.split()[0] for path in report.paths]) == (mode, ["gloo", "gloo"])
+            assert server.generate(TOKENS, 4) == outputs[number]
+
+
 def test_bad_weights_are_refused_by_name_and_the_server_goes_on(server, sync, saved, outputs):
     weights = version(saved, 0)
     sync.send(weights)

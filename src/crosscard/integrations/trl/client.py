@@ -14,9 +14,9 @@ from packaging.version import Version
 from crosscard.errors import CrosscardError, UsageError
 from crosscard.integrations.trl import metrics
 from crosscard.integrations.trl.block import SpooledBlock, StreamedBlock
-from crosscard.integrations.vllm.client import VLLMSync, server_urls
+from crosscard.integrations.vllm.client import VLLMSync
 from crosscard.integrations.vllm.control import MAX_TIMEOUT
-from crosscard.integrations.vllm.server import PauseMode, Server
+from crosscard.integrations.vllm.server import PauseMode, server_urls
 from crosscard.sync.manifest import TensorSpec
 from crosscard.sync.report import Report
 
@@ -27,14 +27,13 @@ class Link:
     """One trainer's connection to its servers."""
 
     def __init__(self, url: str, timeout: float, pause: PauseMode | None) -> None:
-        urls = server_urls()
-        named = [Server(each, timeout).url for each in urls]
-        self.urls = named if Server(url, timeout).url in named else [url]
+        own, named = server_urls(url), server_urls()
+        self.urls = named if own[0] in named else own
         self._sync = VLLMSync(self.urls, pause=pause, timeout=min(max(timeout, _LEAST_TIMEOUT), MAX_TIMEOUT))
         self._block: SpooledBlock | StreamedBlock | None = None
         self._block_manifest: list[TensorSpec] | None = None
         self._sync.wait_for_servers()
-        self.servers = self._sync._servers
+        self.vllm_version = self._sync._servers[0].status.vllm_version
         atexit.register(self.close)
 
     def send(self, weights: Iterable[tuple[str, torch.Tensor]], manifest: Sequence[Any]) -> Report:
@@ -123,7 +122,7 @@ def install() -> None:
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         bound = signature.bind(self, *args, **kwargs)
         if not bound.arguments.keys() & {"base_url", "host", "server_port"} and (urls := server_urls()):
-            bound.arguments["base_url"] = Server(urls[0], _LEAST_TIMEOUT).url
+            bound.arguments["base_url"] = urls[0]
         self._crosscard_timeout = bound.arguments.get("connection_timeout", 0.0)
         self._crosscard = None
         construct(*bound.args, **bound.kwargs)
@@ -132,7 +131,7 @@ def install() -> None:
         self.close_communicator()
         self._crosscard = Link(self.base_url, self._crosscard_timeout, pause="wait")
         # TRL tells the form of a server's replies by the vLLM installed beside the trainer, if there is one.
-        served = Version(self._crosscard.servers[0].status.vllm_version).release
+        served = Version(self._crosscard.vllm_version).release
         if served >= (0, 14):  # a build from a checkout without tags calls itself 0.1
             vllm_client._HAS_GENERATE_LOGPROBS = served >= (0, 32)
 

@@ -10,8 +10,7 @@ from typing import Any
 from crosscard.errors import UsageError
 from crosscard.integrations.trl import devices, metrics
 from crosscard.integrations.trl.client import AsyncWeightTransfer
-from crosscard.integrations.vllm.client import server_urls
-from crosscard.integrations.vllm.server import Server
+from crosscard.integrations.vllm.server import server_urls
 
 
 def install() -> None:
@@ -46,7 +45,7 @@ def _configure(config: Any) -> None:
             "'colocate'). Set vllm_mode='server', or remove crosscard.enable_trl()."
         )
     if hasattr(config, "vllm_server_base_url") and (urls := server_urls()):
-        config.vllm_server_base_url = Server(urls[0], timeout=1).url
+        config.vllm_server_base_url = urls[0]
     devices.confine(config)
 
 

@@ -12,7 +12,7 @@ from typing import Any, Literal, cast, get_args
 from crosscard.errors import CrosscardError, UsageError
 from crosscard.integrations.vllm.calls import alongside
 from crosscard.integrations.vllm.control import MAX_TIMEOUT, Connect, default_address
-from crosscard.integrations.vllm.server import PauseMode, Server
+from crosscard.integrations.vllm.server import PauseMode, Server, server_urls
 from crosscard.integrations.vllm.weights import Outgoing
 from crosscard.sync import sharded
 from crosscard.sync.report import Report
@@ -68,10 +68,10 @@ class VLLMSync:
 
     def add_server(self, url: str) -> None:
         """Feed one more server from the next sync on."""
-        server = Server(url, self._timeout)
-        if any(server.url == other.url for other in self._servers):
-            raise UsageError(f"The server {server.url} is named twice. Name each server once.")
-        self._servers.append(server)
+        for each in server_urls(url):
+            if any(each == server.url for server in self._servers):
+                raise UsageError(f"The server {each} is named twice. Name each server once.")
+            self._servers.append(Server(each, self._timeout))
         self._in_step = False
 
     def wait_for_servers(self, timeout: float | None = None) -> None:
@@ -217,10 +217,3 @@ class VLLMSync:
         elif self._pause:
             urls = ", ".join(server.url for server in self._servers)
             logger.error("The sync failed after its first write. Left paused until a sync succeeds: %s", urls)
-
-
-def server_urls(url: str | Sequence[str] | None = None) -> list[str]:
-    """The URLs in `url`, or else in CROSSCARD_SERVER_URL. Commas separate several."""
-    if url is None:
-        url = os.environ.get("CROSSCARD_SERVER_URL", "")
-    return [each.strip() for each in (url.split(",") if isinstance(url, str) else url) if each.strip()]

@@ -1,7 +1,10 @@
 """The control routes of one vLLM server. No request is retried, redirected or sent through a proxy."""
 
 import http.client
+import os
 import time
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
@@ -9,6 +12,7 @@ import msgspec
 
 from crosscard import errors
 from crosscard.errors import CrosscardError, DeadlineError, PeerLostError, ProtocolError, UsageError
+from crosscard.integrations.vllm import BACKEND
 from crosscard.integrations.vllm.control import CONTROL_VERSION, Connect, Status
 from crosscard.text import printable
 
@@ -19,19 +23,26 @@ _MAX_REPLY_BYTES = 16 << 20
 _POLL_SECONDS = 0.25
 
 
+def server_urls(url: str | Sequence[str] | None = None) -> list[str]:
+    """The URLs in `url`, or else in CROSSCARD_SERVER_URL, each in one form. Commas separate several."""
+    if url is None:
+        url = os.environ.get("CROSSCARD_SERVER_URL", "")
+    return [_checked(each.strip()) for each in (url.split(",") if isinstance(url, str) else url) if each.strip()]
+
+
+def _checked(typed: str) -> str:
+    url = (typed if "://" in typed else f"http://{typed}").rstrip("/").removesuffix("/v1")
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        if parts.hostname and parts.port != 0 and parts.scheme in ("http", "https"):
+            return url
+    raise UsageError(f"{typed!r} is not a server's URL. Give one such as http://127.0.0.1:8000.")
+
+
 class Server:
     def __init__(self, url: str, timeout: float) -> None:
-        self.url = url.strip().rstrip("/").removesuffix("/v1")
-        if "://" not in self.url:
-            self.url = f"http://{self.url}"
-        try:
-            parts = urlsplit(self.url)
-            host, self._port = parts.hostname, parts.port
-        except ValueError:
-            host = None
-        if not host or parts.scheme not in ("http", "https"):
-            raise UsageError(f"{url!r} is not a server's URL. Give one such as http://127.0.0.1:8000.")
-        self._host, self._prefix, self._secure = host, parts.path, parts.scheme == "https"
+        self.url = url
+        self._parts = urlsplit(url)
         self._timeout = timeout
         self._multimodal = True
         self.workers = 0
@@ -59,7 +70,8 @@ class Server:
         # Calling a method that the workers lack would put a tensor-parallel server's replies out of step.
         if config is not None:
             backend = (config.get("weight_transfer_config") or {}).get("backend")
-            if backend != "crosscard" and not self._has_extension(config):
+            # Any extension may be ours: vLLM takes one class, so users with their own inherit from ours.
+            if backend != BACKEND and not config["parallel_config"].get("worker_extension_cls"):
                 raise UsageError(self._no_plugin(f"its weight-transfer backend is {backend!r}"))
         try:
             statuses = self._call("crosscard_status")
@@ -114,11 +126,6 @@ class Server:
     def resume(self, timeout: float | None = None) -> None:
         self._request("POST", "/wake_up?tags=scheduling" if self.status.scheduler_sleeps else "/resume", None, timeout)
 
-    @staticmethod
-    def _has_extension(config: dict[str, Any]) -> bool:
-        """Any extension may be ours: vLLM takes one class, so users with their own inherit from ours."""
-        return bool(config["parallel_config"].get("worker_extension_cls"))
-
     def _no_plugin(self, detail: str) -> str:
         return (
             f"The server at {self.url} does not use crosscard ({detail}). Install crosscard beside vLLM, and start it "
@@ -147,11 +154,11 @@ class Server:
     def _request(self, method: str, path: str, body: object = None, timeout: float | None = None) -> Any:
         timeout = timeout or self._timeout
         route = path.partition("?")[0]
-        kind = http.client.HTTPSConnection if self._secure else http.client.HTTPConnection
-        connection = kind(self._host, self._port, timeout=timeout)
+        kind = http.client.HTTPSConnection if self._parts.scheme == "https" else http.client.HTTPConnection
+        connection = kind(self._parts.netloc.rpartition("@")[2], timeout=timeout)
         try:
             payload = None if body is None else msgspec.json.encode(body)
-            connection.request(method, self._prefix + path, payload, {"Content-Type": "application/json"})
+            connection.request(method, self._parts.path + path, payload, {"Content-Type": "application/json"})
             response = connection.getresponse()
             content = response.read(_MAX_REPLY_BYTES)
         except TimeoutError:
