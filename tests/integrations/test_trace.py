@@ -1,11 +1,12 @@
 """Tracing and proving loaders that do what vLLM's do, and what they might."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import pytest
 import torch
 
-from crosscard import MismatchError
+from crosscard import MismatchError, Receiver, Sender
 from crosscard.integrations.vllm.target import ModelTarget
 from crosscard.sync.source import manifest_of
 
@@ -45,6 +46,11 @@ def pad(model, tensor):
     model.weight[4:].fill_(0)
 
 
+def swap_halves(model, tensor):
+    model.weight[:, :2].copy_(tensor[:, 2:])
+    model.weight[:, 2:].copy_(tensor[:, :2])
+
+
 def fold(model, tensor):
     model.weight.copy_(tensor)
     model.weight.add_(1)
@@ -66,12 +72,12 @@ def alias(model):
 CASES = {
     "copied": ({"load": copy}, None),
     "transposed": ({"load": lambda model, tensor: copy(model, tensor.t())}, None),
-    "sliced": ({"load": lambda model, tensor: copy(model, tensor[:, 2:]), "shape": (4, 2)}, None),
+    "rearranged": ({"load": swap_halves}, None),
     "moved": ({"load": lambda model, tensor: copy(model, tensor.to("cpu"))}, None),
     "padded": ({"load": pad, "shape": (6, 4)}, None),
     "padded in silence": ({"load": lambda model, tensor: model.weight[:4].copy_(tensor), "shape": (6, 4)}, None),
     "viewed afterwards": ({"load": copy, "process": alias}, None),
-    "scaled": ({"load": lambda model, tensor: copy(model, tensor * torch.tensor([2.0]))}, "transforms 'w'"),
+    "scaled": ({"load": lambda model, tensor: copy(model, tensor * torch.tensor(2.0))}, "transforms 'w'"),
     "reinterpreted": ({"load": lambda model, tensor: copy(model, tensor.view(torch.int32))}, "transforms 'w'"),
     "scaled in place": ({"load": lambda model, tensor: copy(model, tensor.mul_(2))}, "transforms 'w'"),
     "read": ({"load": lambda model, tensor: model.weight.fill_(tensor[1, 1].item())}, "transforms 'w'"),
@@ -82,25 +88,31 @@ CASES = {
 }
 
 
+@pytest.mark.parametrize("where", ["cpu", pytest.param("card", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("case", CASES)
-def test_routes_or_the_fallback_give_what_the_loader_gives(case):
+def test_routes_or_the_fallback_give_what_the_loader_gives(case, where, tmp_path):
     options, reason = CASES[case]
-    model, reference = Model(**options), Model(**options)
-    target = ModelTarget(model, torch.device("cpu"), model)
-    sent = WEIGHTS["w"].to(target.accept(manifest_of(WEIGHTS))["w"])
+    device = torch.device("cpu" if where == "cpu" else f"{torch.accelerator.current_accelerator().type}:0")
+    model, reference = Model(**options).to(device), Model(**options).to(device)
+    target = ModelTarget(model, device, model)
+    weights = {"w": WEIGHTS["w"].to(device, copy=True)}
+    target.accept(manifest_of(weights))
     assert not model.weight.any()
 
-    routes = target.open()
+    address = tmp_path / "sync"
+    with Sender(address, delta=True) as sender, Receiver(address, target) as receiver, ThreadPoolExecutor() as pool:
+        for _ in range(2):
+            weights["w"][1, 2] += 1
+            received = pool.submit(receiver.receive)
+            report = sender.send(weights)
+            received.result()
+            reference.reload([("w", weights["w"].clone())])
+            assert torch.equal(model.weight, reference.weight)
     if reason is None:
-        assert target.fallback is None
-        for route in routes:
-            route.destination.copy_(sent.as_strided(route.destination.shape, route.strides, route.offset))
+        assert (target.fallback, report.mode, report.verified) == (None, "delta", "weights")
     else:
-        assert routes is None
         assert reason in target.fallback
-        target.load(iter([("w", sent.clone())]))
-    reference.reload([("w", WEIGHTS["w"].clone())])
-    assert torch.equal(model.weight, reference.weight)
+        assert (report.mode, report.verified) == ("dense", "transfer")
 
 
 def test_a_tensor_of_which_the_loader_takes_only_the_start_is_refused():

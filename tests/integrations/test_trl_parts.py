@@ -11,6 +11,7 @@ import crosscard
 from crosscard import MismatchError, PeerLostError, Report, UsageError
 from crosscard.integrations.trl import devices, metrics, trainer
 from crosscard.integrations.trl.block import SpooledBlock, StreamedBlock
+from tests.vllm import models
 
 
 @pytest.fixture(autouse=True)
@@ -59,6 +60,19 @@ def test_an_automatic_device_map_keeps_to_the_trainers_cards(variables, changes,
     assert devices.placement({"device_map": {"": "cpu"}}) == {"device_map": {"": "cpu"}}
 
 
+@pytest.mark.gpu
+def test_a_model_with_an_automatic_map_loads_onto_the_trainers_card(tmp_path, monkeypatch):
+    monkeypatch.setenv("CROSSCARD_TRAINER_CARDS", "1")
+    assert devices.placement({"device_map": "auto"}) == {"device_map": {"": 0}}
+    pytest.importorskip("accelerate")
+    from transformers import AutoModelForCausalLM, PreTrainedModel
+
+    monkeypatch.setattr(PreTrainedModel, "from_pretrained", vars(PreTrainedModel)["from_pretrained"])  # for its undo
+    devices.install()
+    model = AutoModelForCausalLM.from_pretrained(models.save_tiny("qwen", tmp_path), device_map="auto")
+    assert {parameter.device.index for parameter in model.parameters()} == {0}
+
+
 @pytest.mark.parametrize(("cards", "message"), [("1", "Local rank 1"), ("0", "is '0'"), ("0,1", "is '0,1'")])
 def test_a_rank_with_no_card_and_a_bad_count_are_refused(cards, message, monkeypatch):
     monkeypatch.setenv("CROSSCARD_TRAINER_CARDS", cards)
@@ -79,10 +93,12 @@ def collect(tensors, manifest):
     return {name: tensor.tolist() for name, tensor in tensors}
 
 
-def test_blocks_take_each_tensor_before_its_memory_is_reused():
+@pytest.mark.parametrize("where", ["cpu", pytest.param("card", marks=pytest.mark.gpu)])
+def test_blocks_take_each_tensor_before_its_memory_is_reused(where):
+    device = "cpu" if where == "cpu" else torch.accelerator.current_accelerator()
     first = SpooledBlock(collect)
     for block in (first, StreamedBlock(collect, first.manifest)):
-        reused = torch.zeros(2)
+        reused = torch.zeros(2, device=device)
         for number in range(3):
             block.push(str(number), reused.fill_(number))
         assert block.finish() == {"0": [0, 0], "1": [1, 1], "2": [2, 2]}
