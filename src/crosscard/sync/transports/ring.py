@@ -1,5 +1,6 @@
 """The ring: slots of host memory in a memfd, which has no name to leave behind and no /dev/shm limit."""
 
+import ctypes
 import fcntl
 import mmap
 import os
@@ -11,7 +12,10 @@ from crosscard.sync.frames import SLOT_BYTES, SLOTS
 from crosscard.sync.host_memory import available_host_memory
 
 RING_BYTES = SLOTS * SLOT_BYTES
-_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+# Linux's own values: conda's Python is built against a glibc so old that `os` and `fcntl` know nothing of memfds.
+_MFD_FLAGS = 1 | 2  # MFD_CLOEXEC | MFD_ALLOW_SEALING
+_F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
+_SEALS = 1 | 2 | 4  # F_SEAL_SEAL | F_SEAL_SHRINK | F_SEAL_GROW
 
 
 def create_ring() -> int:
@@ -20,10 +24,12 @@ def create_ring() -> int:
     step = "Free some, or raise this process's or container's limit."
     if (available := available_host_memory()) < RING_BYTES:
         raise ResourceError(f"{shortage}, and {available >> 20} MiB are available. {step}")
-    descriptor = os.memfd_create("crosscard-ring", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"crosscard-ring", _MFD_FLAGS)
+    if descriptor < 0:
+        raise ResourceError(f"{shortage}, which the kernel refused: {os.strerror(ctypes.get_errno())}. {step}")
     try:
         os.posix_fallocate(descriptor, 0, RING_BYTES)
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, _SEALS)
+        fcntl.fcntl(descriptor, _F_ADD_SEALS, _SEALS)
     except OSError as error:
         os.close(descriptor)
         raise ResourceError(f"{shortage}, which the kernel refused: {error.strerror}. {step}") from None
@@ -46,6 +52,6 @@ def map_ring(descriptor: int | None) -> torch.Tensor:
 
 def _is_sealed(descriptor: int) -> bool:
     try:
-        return fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & _SEALS == _SEALS
+        return fcntl.fcntl(descriptor, _F_GET_SEALS) & _SEALS == _SEALS
     except OSError:  # not a memfd
         return False
