@@ -55,12 +55,16 @@ class Player:
         self.words = words_at(0)
         self.weights = {f"w{n}": torch.from_numpy(row).view(torch.bfloat16) for n, row in enumerate(self.words)}
 
-    def open(self, role, address, timeout, stream, **options):
+    def open(self, role, address, stream, **options):
         self.stream, self.words[:] = stream, words_at(0)
         if role == "sender":
-            self.end = Sender(address, timeout=timeout, **options)
+            self.end = Sender(address, timeout=PATIENCE / 2, **options)
         else:
-            self.end = Receiver(address, self.weights, timeout)
+            self.end = Receiver(address, self.weights, PATIENCE / 2)
+
+    def set_timeout(self, seconds):
+        """Short only around a freeze, so that a busy host does not fail the syncs before and after it."""
+        self.end._waiter.timeout = seconds
 
     def close(self):
         self.end.close()
@@ -248,13 +252,15 @@ class Arena:
         """Seconds from the fault to each survivor's error."""
         shape = fault.transport, fault.during, fault.stream
         if shape not in self.lines:
-            players = self.start(fault, 1, PATIENCE / 2)
+            players = self.start(fault, 1)
             for player in players:
                 player.tell("count_lines")
             self.lines[shape] = [player.answer() for player in players]
             self.finish(players)
         timeout = self.timeout if fault.kind == "freeze" else PATIENCE / 2
-        players = self.start(fault, fault.receivers, timeout)
+        players = self.start(fault, fault.receivers)
+        for player in players:
+            player.ask("set_timeout", seconds=timeout)
         victim = players[fault.victim]
         survivors = [player for player in players if player is not victim]
         if fault.forks:
@@ -286,10 +292,10 @@ class Arena:
                 player.check_exit()
             victim.kill()
         else:
-            self.recover(fault, players, timeout)
+            self.recover(fault, players)
         return seconds
 
-    def recover(self, fault, players, timeout):
+    def recover(self, fault, players):
         victim = players[fault.victim]
         if fault.then == "thaw":
             os.kill(victim.pid, signal.SIGCONT)
@@ -297,26 +303,28 @@ class Arena:
         else:
             victim.kill()
             self.pool[fault.victim] = players[fault.victim] = Process()
-            self.open(players[fault.victim], fault, fault.victim, fault.receivers, timeout)
+            self.open(players[fault.victim], fault, fault.victim, fault.receivers)
+        for player in players:
+            player.ask("set_timeout", seconds=PATIENCE / 2)
         modes = [self.sync(players), self.sync(players)]
         check(modes == ["dense", "dense" if fault.during == "dense" else "delta"], modes)
         self.finish(players)
 
-    def start(self, fault, receivers, timeout):
+    def start(self, fault, receivers):
         self.pool = [player for player in self.pool if not player.pipe.closed]
         while len(self.pool) <= receivers:
             self.pool.append(Process())
         players = self.pool[: 1 + receivers]
         for number, player in enumerate(players):
-            self.open(player, fault, number, receivers, timeout)
+            self.open(player, fault, number, receivers)
         if fault.during != "first":
             self.sync(players)
         return players
 
-    def open(self, player, fault, number, receivers, timeout):
+    def open(self, player, fault, number, receivers):
         options = {"receivers": receivers, "transport": fault.transport, "delta": fault.during != "dense"}
         role = "receiver" if number else "sender"
-        player.ask("open", role=role, address=self.address, timeout=timeout, stream=fault.stream, **options)
+        player.ask("open", role=role, address=self.address, stream=fault.stream, **options)
 
     def sync(self, players):
         for player in players:
