@@ -50,3 +50,11 @@ def test_experts_by_the_fallback_at_a_tcp_address(tmp_path):
         assert not server.paused
         tokens = list(range(3, 35))
         assert (server.logprobs(tokens) - models.logprobs(model, tokens)).abs().mean() < 0.05
+
+        prompt = list(range(3, 203))  # longer than a block of the prefix cache
+        before = server.generate(prompt, 2)
+        next(models.training_steps(model, 1e-1))
+        sync.send(model)
+        after = server.generate(prompt, 2)
+        assert server.post("/reset_prefix_cache")["success"]
+        assert server.generate(prompt, 2) == after != before  # so nothing cached by the old weights was used
