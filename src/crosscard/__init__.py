@@ -53,4 +53,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'crosscard' has no attribute {name!r}")
-    return getattr(import_module(f"crosscard.{_HOMES[name]}"), name)
+    try:
+        home = import_module(f"crosscard.{_HOMES[name]}")
+    except AttributeError as error:  # Python would report only that the name is missing
+        raise ImportError(f"crosscard.{name} failed to load: {error}") from error
+    return getattr(home, name)

@@ -108,3 +108,14 @@ def test_more_than_2_to_the_31_elements(address, card, turned):
             assert torch.equal(sent["w"], held["w"])
             sent["w"][:, -1] += 1
     assert (report.mode, report.repaired) == ("delta", ())
+
+
+def test_a_driver_that_will_not_report_free_memory_still_gets_deltas(address, card, monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("The device doesn't support querying the available free memory.")
+
+    module = torch.get_device_module(card)
+    module.reset_peak_memory_stats()
+    monkeypatch.setattr(module, "mem_get_info", refuse)
+    with Pair(address, model(card, seed=50)) as pair:
+        assert [pair.sync(model(card)).mode for _ in range(3)] == ["dense", "dense", "delta"]

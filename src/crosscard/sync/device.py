@@ -82,11 +82,14 @@ class Device:
             return torch.empty(size, dtype=dtype, device="cpu", pin_memory=self.is_card)
 
     def memory(self) -> CardMemory:
-        free, total = self._module.mem_get_info(self.where)
         stats = self._module.memory_stats_as_nested_dict(self.where)
-        return CardMemory(
-            total, free + stats["reserved_bytes"]["all"]["current"], stats["allocated_bytes"]["all"]["peak"]
-        )
+        peak = stats["allocated_bytes"]["all"]["peak"]
+        try:
+            free, total = self._module.mem_get_info(self.where)
+        except RuntimeError:  # some Arc drivers cannot say, and a role has its card to itself
+            total = self._module.get_device_properties(self.where).total_memory
+            return CardMemory(total, total, peak)
+        return CardMemory(total, free + stats["reserved_bytes"]["all"]["current"], peak)
 
     def seat(self) -> Seat:
         count = self._module.device_count() if self.is_card else 0

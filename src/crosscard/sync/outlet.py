@@ -61,13 +61,16 @@ class Outlet:
         self.device, self._waiter = device, waiter
         self._ring = os.fdopen(create_ring(), "rb", buffering=0)
         self._bridge = Bridge(map_ring(self._ring.fileno()), device, waiter)
-        self.buffers = self._bridge.buffers
         self._peers: Sequence[Peer] = ()
         self._free: list[int] = []
         self._shipments: deque[_Shipment] = deque()
         self._busy_since = 0.0
         self.touched = False
         self.seconds: dict[str, float] = {}
+
+    @property
+    def buffers(self) -> Sequence[torch.Tensor]:
+        return self._bridge.buffers
 
     def link(self, channel: Channel, hello: Hello, transport: Transport, host: str) -> Peer:
         """Set up the path to a new receiver, and try it on a known pattern."""

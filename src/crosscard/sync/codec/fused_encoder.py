@@ -19,6 +19,7 @@ from crosscard.sync.image import BLOCK, WORDS, Image, blocks_in
 from crosscard.sync.messages import Frame
 
 STAGE_BLOCKS = 16384
+_FLOAT4 = torch.float4_e2m1fn_x2  # which torch 2.9 cannot copy_
 _PARK_BYTES = 16 << 20
 _IN_FLIGHT = 3
 _CHANGES_A_FRAME = 2_500_000
@@ -126,7 +127,7 @@ class FusedEncoder(Encoder):
 
     def _stage(self, index: int, tensor: torch.Tensor, at: int, start: int, blocks: int) -> None:
         entry, size, buffer = self.image.entries[index], self.image.sizes[index], self._stages[0]
-        if blocks < blocks_in(size) or size % 16 or not tensor.is_contiguous():
+        if blocks < blocks_in(size) or size % 16 or not tensor.is_contiguous() or entry.dtype == _FLOAT4:
             end = min(blocks * BLOCK, -(-(size - start) // 16) * 16)
             stage(buffer[at : at + end], tensor, entry.dtype, start)
             return

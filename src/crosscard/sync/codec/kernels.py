@@ -97,7 +97,7 @@ def encode(entries, owners, stage, stage_first, snapshot, sums, out, first, coun
         lowest = masks ^ (masks & (masks - 1))
         word = row * (2 * ROW) + (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
         value = tl.load(new_words + word, mask=live, other=0)
-        before = tl.load(old_words + word, mask=live & (xor != 0), other=0)
+        before = tl.load(old_words + word, mask=tl.where(live, xor, 0) != 0, other=0)
         tl.store(payload + at, (word << 16) | (value ^ before).to(tl.int32), mask=live)
         tl.store(old_words + word, value, mask=live)
         masks ^= lowest
@@ -191,6 +191,6 @@ def write_delta(
         for half in tl.static_range(2 // UNIT):
             pointers, inside = _strided(region, offset, word * (2 // UNIT) + half, DIMS, UNIT, INDEX)
             inside &= index < end
-            before = tl.load(pointers, mask=inside & (xor != 0), other=0)
+            before = tl.load(pointers, mask=tl.where(inside, xor, 0) != 0, other=0)
             tl.store(pointers, (change >> (8 * half)).to(before.dtype) ^ before, mask=inside)
         at += BATCH

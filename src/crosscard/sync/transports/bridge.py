@@ -120,6 +120,7 @@ class Bridge:
             self._unpin()
         if self._threads:
             self._threads.shutdown(wait=False)
+        self.host = self.buffers = self._landing = ()  # an error that the caller keeps may keep this object
 
     def _try(self, move: Callable[[], None], result: torch.Tensor) -> float:
         seconds = []
