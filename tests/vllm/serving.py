@@ -13,6 +13,7 @@ from itertools import islice
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 
 from tests.vllm import models
@@ -142,3 +143,17 @@ def assert_exact_after_ten_deltas(sync, model, servers, folder):
         assert not any(server.rpc("differences_from", str(folder)))
         assert all(server.rpc("differences_from", server.model))  # so the weights did move
         assert not server.paused
+
+
+def assert_refuses_to_load_from_elsewhere(server, checkpoint):
+    calls = [
+        {"method": "reload_weights", "kwargs": {"weights_path": str(checkpoint)}},
+        {"method": "update_config", "args": [{"load_config": {"load_format": "dummy"}}]},
+        {"method": "execute_method", "args": ["load_model"]},
+        {"method": "__setattr__", "args": ["rank", "1"]},
+        {"method": ["crosscard_status"]},
+    ]
+    for call in calls:
+        with pytest.raises(urllib.error.HTTPError, match="403") as refusal:
+            server.post("/collective_rpc", call)
+        assert b"CROSSCARD_ALLOW_WORKER_RPC=1" in refusal.value.read()

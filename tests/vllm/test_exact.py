@@ -4,7 +4,14 @@ import pytest
 
 from crosscard import VLLMSync
 from tests.vllm import models
-from tests.vllm.serving import BACKEND, PROBE, Served, assert_exact_after_ten_deltas, free_port
+from tests.vllm.serving import (
+    BACKEND,
+    PROBE,
+    Served,
+    assert_exact_after_ten_deltas,
+    assert_refuses_to_load_from_elsewhere,
+    free_port,
+)
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 TINY = (*BACKEND, *PROBE, "--dtype", "bfloat16", "--skip-tokenizer-init")
@@ -45,6 +52,7 @@ def test_experts_by_the_fallback_at_a_tcp_address(tmp_path):
         assert (report.mode, report.verified) == ("dense", "transfer")
         assert "experts" in report.dense_reason
         model.save_pretrained(tmp_path / "trained")
+        assert_refuses_to_load_from_elsewhere(server, path)
         assert not any(server.rpc("differences_from", str(tmp_path / "trained")))
         assert all(server.rpc("differences_from", path))
         assert not server.paused

@@ -7,7 +7,13 @@ import pytest
 from crosscard import PeerLostError, UsageError, VLLMSync
 from tests.vllm import models
 from tests.vllm.doomed_trainer import interrupted, manifest
-from tests.vllm.serving import BACKEND, PROBE, Served, assert_exact_after_ten_deltas
+from tests.vllm.serving import (
+    BACKEND,
+    PROBE,
+    Served,
+    assert_exact_after_ten_deltas,
+    assert_refuses_to_load_from_elsewhere,
+)
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 FLAGS = ("--dtype", "bfloat16", "--skip-tokenizer-init")
@@ -40,6 +46,11 @@ def servers(path, folder):
 def test_ten_deltas_equal_a_fresh_load_on_both(servers, path, tmp_path):
     with VLLMSync([server.url for server in servers], address=servers[0].address, delta=True) as sync:
         assert_exact_after_ten_deltas(sync, models.load(path), servers, tmp_path)
+
+
+def test_an_http_caller_cannot_use_vllms_own_loading_methods(servers, path):
+    for server in servers:
+        assert_refuses_to_load_from_elsewhere(server, path)
 
 
 def test_a_server_joins_late_and_another_is_restarted(servers, path, tmp_path):
@@ -82,6 +93,7 @@ def test_a_server_that_does_not_use_the_plugin_is_unchanged_and_refused(path, fo
         (modules,) = server.rpc("crosscard_modules")
         assert "crosscard.integrations.vllm" in modules
         assert not [name for name in modules if name.endswith(("engine", "extension")) or ".sync" in name]
+        assert server.rpc("check_health") == [None]  # one of vLLM's own worker methods
         with VLLMSync(server.url) as sync, pytest.raises(UsageError, match="--weight-transfer-config"):
             sync.send(models.load(path))
         assert not server.paused

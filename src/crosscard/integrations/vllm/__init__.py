@@ -6,11 +6,12 @@ BACKEND = "crosscard"
 
 
 def register() -> None:
-    from crosscard.integrations.vllm import gate, offset, worker_mask
+    from crosscard.integrations.vllm import gate, offset, rpc_guard, worker_mask
 
     offset.install()
     worker_mask.install()
     gate.install()
+    rpc_guard.install()
     register_backend()
 
 

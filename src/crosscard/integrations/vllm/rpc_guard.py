@@ -1,0 +1,60 @@
+"""Closes vLLM's own worker methods to HTTP callers, on servers that use crosscard.
+
+A sync needs vLLM's development routes. One of them, `/collective_rpc`, calls any method of a worker, among them those
+that load weights from a path or a hub of the caller's choosing.
+"""
+
+import functools
+import os
+import pkgutil
+from types import ModuleType
+from typing import Any
+
+from crosscard.integrations.vllm import BACKEND
+from crosscard.integrations.vllm.after_import import after_import
+
+_ROUTERS = ("vllm.entrypoints.serve.rpc.api_router", "vllm.entrypoints.serve.dev.rpc.api_router")  # older, newer
+_OURS = ("crosscard_status", "crosscard_prepare", "crosscard_update")
+_OVERRIDE = "CROSSCARD_ALLOW_WORKER_RPC"
+
+
+@functools.cache
+def install() -> None:
+    if os.environ.get(_OVERRIDE) != "1":
+        for name in _ROUTERS:
+            after_import(name, _patch)
+
+
+def _patch(router: ModuleType) -> None:
+    engine_of = router.engine_client
+    vars(router)["engine_client"] = lambda request: _Guarded(engine_of(request))
+
+
+class _Guarded:
+    """The engine as that one route sees it. vLLM's other routes call workers as before."""
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    async def collective_rpc(self, method: object, **call: Any) -> Any:
+        from fastapi import HTTPException
+
+        if not _allowed(method, self._engine.vllm_config):
+            raise HTTPException(
+                403,
+                f"crosscard refuses the worker method {method!r:.80}, as vLLM's own can load weights from anywhere. "
+                f"To allow them, start the server with {_OVERRIDE}=1.",
+            )
+        return await self._engine.collective_rpc(method=method, **call)
+
+
+def _allowed(method: object, config: Any) -> bool:
+    if method in _OURS:
+        return True
+    name = config.parallel_config.worker_extension_cls
+    extension = [member for member in dir(pkgutil.resolve_name(name)) if not member.startswith("_")] if name else []
+    backend = getattr(getattr(config, "weight_transfer_config", None), "backend", None)
+    return method in extension or not (backend == BACKEND or _OURS[0] in extension)
