@@ -40,7 +40,7 @@ class _Guarded:
         return getattr(self._engine, name)
 
     async def collective_rpc(self, method: object, **call: Any) -> Any:
-        from fastapi import HTTPException
+        from fastapi import HTTPException  # type: ignore[import-not-found,unused-ignore]
 
         if not _allowed(method, self._engine.vllm_config):
             raise HTTPException(
