@@ -402,7 +402,7 @@ def main():
         ]
         statuses = [job.wait() for job in jobs]
         lines.seek(0)
-        summary = summarise([json.loads(line) for line in lines], options.timeout)
+        summary = summarise([json.loads(line) for line in lines if line.startswith("{")], options.timeout)
     print(json.dumps(summary, indent=2))
     return int(any(statuses) or bool(summary["problems"]))
 

@@ -109,7 +109,7 @@ def test_messages_with_any_value_in_a_field(sample, at, value):
 
 def test_a_deeply_nested_message():
     body = b"\x92\xa5Ready" + b"\x91" * 50_000 + b"\xc0"
-    assert parse(header(len(body)) + body) == []
+    assert parse(header(len(body)) + body) in ([], [messages.Ready()])  # newer Pythons have the stack to skip it
 
 
 @seeded

@@ -26,7 +26,7 @@ as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can start a pr
 
 # The child changes user once it is running, as the interpreter may be in a folder that only root can read.
 OTHER = f"""
-import os, socket, sys
+import array, os, socket, sys
 os.setuid({OTHER_USER})
 sock = socket.socket(socket.AF_UNIX)
 sock.settimeout(60)
