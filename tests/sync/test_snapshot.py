@@ -74,11 +74,11 @@ def test_a_peak_that_was_reset_hides_nothing():
     assert snapshot.take(seen_a_step=True) is None
 
 
-@pytest.mark.parametrize("call", ["memory", "empty"])
-def test_a_driver_that_refuses_means_a_dense_sync(call):
-    setattr(card := Card(peak=1), call, refuse)
+def test_a_driver_that_refuses_the_memory_means_a_dense_sync():
+    card = Card(peak=1)
+    card.empty = refuse
     snapshot = snapshot_on(card)
-    assert {"memory": "free memory of xpu:0 is unknown", "empty": "no room"}[call] in snapshot.take(seen_a_step=True)
+    assert "no room" in snapshot.take(seen_a_step=True)
     snapshot.review()
     assert snapshot.data is None
 

@@ -12,9 +12,9 @@ from crosscard.text import printable
 
 
 def title(results: Results) -> str:
+    several = f", to {results.receivers} receivers," if results.receivers > 1 else ""
     return (
-        f"{results.bytes / 1e9:.2f} GB in {results.tensors} bf16 tensors, to {results.receivers} receiver(s), "
-        f"on {' and '.join(results.hardware)}"
+        f"{results.bytes / 1e9:.2f} GB in {results.tensors} bf16 tensors{several} on {' and '.join(results.hardware)}"
     )
 
 

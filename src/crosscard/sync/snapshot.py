@@ -26,10 +26,7 @@ class Snapshot:
             if self._device.is_card and not seen_a_step:
                 return "the first sync is dense, and the snapshot waits until a training step has shown its peak memory"
             if self._device.is_card:
-                try:
-                    self._peak_without = self._device.memory().peak
-                except RuntimeError as error:  # some Intel drivers cannot say
-                    return f"the free memory of {self._device.where} is unknown ({error}); delta=True skips this check"
+                self._peak_without = self._device.memory().peak
             if shortage := self._shortage(margins=1.0):
                 return self._dropped + shortage
         # The host grants any amount, and kills the process when it is used.

@@ -15,7 +15,7 @@ from crosscard.sync.image import Image
 from crosscard.sync.manifest import TensorSpec
 
 _TRIAL_WORDS = 8 << 20
-_TRIAL_SHARE = 0.02
+_TRIAL_SHARE = 0.04
 
 
 class Costs(NamedTuple):
@@ -49,9 +49,12 @@ def measure_costs() -> Costs:
         return time.thread_time() - started
 
     seconds(Job(snapshot), 0)
-    trials = [(Job(), 0), (Job(snapshot, compare=True), 0), (Job(snapshot, compare=True), len(places))]
-    dense, scan, changed = (min(seconds(*trial) for _ in range(3)) for trial in trials)
-    return Costs(dense / _TRIAL_WORDS, scan / _TRIAL_WORDS, max(changed - scan, 1e-6) / len(places))
+    # Listing changes has a cost of its own, which a trial with none would miss.
+    few, many = len(places) // 8, len(places)
+    trials = [(Job(), 0), (Job(snapshot, compare=True), few), (Job(snapshot, compare=True), many)]
+    dense, sparse, crowded = (min(seconds(*trial) for _ in range(3)) for trial in trials)
+    change = max(crowded - sparse, 1e-6) / (many - few)
+    return Costs(dense / _TRIAL_WORDS, (sparse - few * change) / _TRIAL_WORDS, change)
 
 
 class HostEncoder(TorchEncoder):
