@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from crosscard.sync.codec import host_encoder
+from crosscard.sync.codec import host_encoder, summer
 from crosscard.sync.codec.host_encoder import Costs
 from tests.sync.pairs import Pair, assert_same, model, noise, nudge
 
@@ -43,3 +43,13 @@ def test_only_the_parts_that_changed_much_go_dense(address):
     assert_same(sent, held)
     assert report.changed == pytest.approx(0.505, abs=1e-4)
     assert report.wire_bytes == pytest.approx(sent["a"].nbytes * 1.02, rel=0.01)
+
+
+def test_summing_on_spare_cores_still_catches_drift(address, monkeypatch):
+    monkeypatch.setattr(summer, "_has_spare_cores", lambda: True)
+    sent, held = ({name: noise((5_000_001,), seed=seed) for name in "ab"} for seed in (0, 1))
+    with Pair(address, held, delta=True) as pair:
+        assert pair.sync(sent).repaired == ()
+        held["b"].view(torch.int16)[3_000_000] ^= 1
+        assert pair.sync(sent).repaired == ("b",)
+    assert_same(sent, held)

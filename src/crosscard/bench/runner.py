@@ -42,11 +42,11 @@ class Bench:
     def run(self, rows: Sequence[Row], starting: Callable[[Row], None]) -> Results:
         """Each process sees one card, as under layout `mask`. A card's own collective needs all, so it runs apart."""
         masked = [row for row in rows if row.transport not in ("xccl", "nccl")]
-        results = self._session(masked, starting, masked=True)
+        results = self._run_together(masked, starting, masked=True)
         for row in rows:
             if row not in masked:
                 try:
-                    results.rows += self._session([row], starting, masked=False).rows
+                    results.rows += self._run_together([row], starting, masked=False).rows
                 except CrosscardError as error:
                     results.rows.append(Result(row.key, row.label, error=str(error)))
         order = [row.key for row in rows]
@@ -65,7 +65,7 @@ class Bench:
         count = len(self.inventory.together) if self.inventory else 1
         return [0, *(1 + rank % (count - 1) if count > 1 else 0 for rank in range(self.receivers))]
 
-    def _session(self, rows: list[Row], starting: Callable[[Row], None], masked: bool) -> Results:
+    def _run_together(self, rows: list[Row], starting: Callable[[Row], None], masked: bool) -> Results:
         with tempfile.TemporaryDirectory(prefix="crosscard-") as folder, contextlib.ExitStack() as stack:
             stack.callback(shared_file(Path(folder)).unlink, missing_ok=True)
             workers = []

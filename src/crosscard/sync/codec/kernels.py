@@ -139,27 +139,29 @@ def _strided(region, offset, index, DIMS: tl.constexpr, UNIT: tl.constexpr, INDE
     return tl.load(region).to(tl.pointer_type(tl.uint16 if UNIT == 2 else tl.uint8)) + (place + rest), inside
 
 
-@triton.jit(do_not_specialize=["first_item", "first"])
-def write_dense(
-    regions, items, first_item, payload, first, DIMS: tl.constexpr, UNIT: tl.constexpr, INDEX: tl.constexpr
-):
-    region, block, offset = _read_item(regions, items, first_item, DIMS)
+@triton.jit
+def _whole_block(region, offset, DIMS: tl.constexpr, UNIT: tl.constexpr, INDEX: tl.constexpr):
     index = tl.arange(0, BLOCK // UNIT)
     if UNIT == 4:
         pointers, inside = _linear(region, offset, index)
     else:
         pointers, inside = _strided(region, offset, index, DIMS, UNIT, INDEX)
+    return index, pointers, inside
+
+
+@triton.jit(do_not_specialize=["first_item", "first"])
+def write_dense(
+    regions, items, first_item, payload, first, DIMS: tl.constexpr, UNIT: tl.constexpr, INDEX: tl.constexpr
+):
+    region, block, offset = _read_item(regions, items, first_item, DIMS)
+    index, pointers, inside = _whole_block(region, offset, DIMS, UNIT, INDEX)
     tl.store(pointers, tl.load((payload + (block - first) * BLOCK).to(pointers.dtype) + index), mask=inside)
 
 
 @triton.jit(do_not_specialize=["first_item"])
 def measure(regions, items, first_item, sums, DIMS: tl.constexpr, UNIT: tl.constexpr, INDEX: tl.constexpr):
     region, block, offset = _read_item(regions, items, first_item, DIMS)
-    index = tl.arange(0, BLOCK // UNIT)
-    if UNIT == 4:
-        pointers, inside = _linear(region, offset, index)
-    else:
-        pointers, inside = _strided(region, offset, index, DIMS, UNIT, INDEX)
+    index, pointers, inside = _whole_block(region, offset, DIMS, UNIT, INDEX)
     values = tl.load(pointers, mask=inside, other=0).to(tl.uint32) << (index * UNIT % 4 * 8).to(tl.uint32)
     _store_sum(sums + tl.load(region + 3) + block, values.to(tl.uint64) * _lane_keys(index * UNIT // 4), block)
 

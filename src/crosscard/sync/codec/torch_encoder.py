@@ -10,6 +10,7 @@ from crosscard.sync.checksum import WORD_KEYS, Totals, block_keys, block_sums, s
 from crosscard.sync.codec.base import MAX_SHARE, Encoder, Job, Sink, Tally
 from crosscard.sync.codec.finder import ChangeFinder
 from crosscard.sync.codec.staging import is_plain, stage
+from crosscard.sync.codec.summer import Summer
 from crosscard.sync.device import Device
 from crosscard.sync.flat import Flat, bytes_of, copy, flat, pad
 from crosscard.sync.frames import SLOT_BLOCKS, Changes, write_changes
@@ -42,6 +43,7 @@ class TorchEncoder(Encoder):
         self._sums = np.zeros(image.blocks, np.uint64)
         self._scratch = flat(device.empty(STEP * BLOCK))
         self._keys = block_keys(image.blocks)
+        self._summer = Summer(device)
         self._finder = ChangeFinder(STEP * WORDS)
         self._sample = np.zeros(image.blocks, np.uint64)
         self._sample_before: Totals | None = None
@@ -91,8 +93,10 @@ class TorchEncoder(Encoder):
         if not (job.compare and self._compare(data, kept, blocks, window, job)):
             if kept is not None:
                 copy(kept, data)
-            if job.checksum:
+            if job.checksum and job.compare:
                 self._sums[blocks] = block_sums(data)
+            elif job.checksum:  # the data is in the frame's slot, which outlasts this step
+                self._summer.start(self._sums[blocks], data)
         if not self.device.is_card:
             self._sample[blocks] = data.view(np.uint64)[:: BLOCK // 8]
 
@@ -129,4 +133,5 @@ class TorchEncoder(Encoder):
                 size = write_changes(window.buffer, blocks, (positions, values))
             frame = Frame(slot, job.kind, first, blocks, size)
             tally.deltas += 1
+        self._summer.finish()
         sink.ship(frame, self.device.mark())

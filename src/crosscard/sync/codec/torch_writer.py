@@ -11,6 +11,7 @@ from crosscard.sync.checksum import Totals, block_keys, block_sums, span_totals
 from crosscard.sync.codec.base import Writer
 from crosscard.sync.codec.placed import Placed, holding_of, sum_bounds
 from crosscard.sync.codec.staging import INTEGERS
+from crosscard.sync.codec.summer import Summer
 from crosscard.sync.codec.torch_encoder import STEP
 from crosscard.sync.device import Device, Mark
 from crosscard.sync.flat import Flat, as_tensor, copy, flat
@@ -31,6 +32,7 @@ class TorchWriter(Writer):
         keys = block_keys(image.blocks)
         self._keys = np.concatenate([keys[:0], *(keys[held.start : held.stop] for held in self._blocks)])
         self._sums = np.zeros_like(self._keys)
+        self._summer = Summer(device)
         self._scratch = flat(device.empty(STEP * BLOCK))
 
     def write(self, frame: Frame, payload: torch.Tensor, measure: bool) -> None:
@@ -46,10 +48,12 @@ class TorchWriter(Writer):
                 _apply(region, memory, changes, origin, low, high, xor=frame.kind == "xor")
             if measure:
                 self._measure(number, low, high)
+        self._summer.finish()
 
     def measure(self, first: int, blocks: int) -> None:
         for step in self._steps(first, blocks):
             self._measure(*step)
+        self._summer.finish()
 
     def totals(self, wait: Callable[[Mark], None]) -> Totals:
         wait(self._device.mark())
@@ -71,7 +75,7 @@ class TorchWriter(Writer):
         start = region.base + low - region.offset
         if not region.dims and low >= region.offset and start % 4 == 0:  # its whole blocks can be read in place
             blocks = (min(high, region.offset + region.run) - low) // BLOCK
-            self._sums[at : at + blocks] = block_sums(memory[start : start + blocks * BLOCK])
+            self._summer.start(self._sums[at : at + blocks], memory[start : start + blocks * BLOCK])
             at, low = at + blocks, low + blocks * BLOCK
         if low < high:
             data = self._scratch[: high - low]
