@@ -16,6 +16,7 @@ def bench(*arguments):
     return subprocess.run(command, capture_output=True, text=True, timeout=250)
 
 
+@pytest.mark.slow
 def test_every_row_runs_and_is_shown(tmp_path, capsys):
     done = bench("--device", "cpu", "--size", 0.004, "--repeats", 1, "--json", "--chart", tmp_path / "chart.png")
     assert done.returncode == 0, done.stderr

@@ -27,7 +27,7 @@ def plan_service(file, name):
     return plan(service["command"], **service.get("environment", {})), service
 
 
-@pytest.mark.parametrize("page", ["docker.md", "grpo-on-arc.md"])
+@pytest.mark.parametrize("page", ["../README.md", "docker.md", "grpo-on-arc.md"])
 def test_run_lines_put_the_roles_on_different_cards(page):
     blocks = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL))
     lines = re.findall(r"crosscard run .*", blocks.replace("\\\n", " "))

@@ -125,6 +125,7 @@ STUCK = """
 """
 
 
+@pytest.mark.slow
 def test_a_collective_that_never_returns_gives_an_error_and_the_process_can_exit(address):
     command = [sys.executable, "-c", textwrap.dedent(STUCK), address]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=200)
