@@ -45,7 +45,7 @@ def test_the_text_plan_runs_in_a_shell_as_it_would_under_crosscard(start):
     ],
 )
 def test_a_host_without_cards_is_planned_within_its_mask(device, environ, entries, monkeypatch):
-    monkeypatch.setattr("crosscard.cards.take_inventory", lambda device, env: Inventory(device, ()))
+    monkeypatch.setattr("crosscard.cards.inventory.take_inventory", lambda device, env: Inventory(device, ()))
     request = read_request("python t.py", None, ["./serve.sh"])
     assumed = inspect_host(request, device, environ, dry_run=True).inventory
     assert [card.mask_entry for card in assumed.visible[:3]] == entries
@@ -98,7 +98,7 @@ def manual_commands():
 
 @pytest.mark.parametrize("arguments", manual_commands(), ids=lambda arguments: " ".join(arguments)[:40])
 def test_the_manuals_commands_give_a_plan(arguments, monkeypatch):
-    monkeypatch.setattr("crosscard.cards.take_inventory", lambda device, env: Inventory(device, ()))
+    monkeypatch.setattr("crosscard.cards.inventory.take_inventory", lambda device, env: Inventory(device, ()))
     result = CliRunner().invoke(app, [*arguments, "--device", "xpu", "--dry-run"], catch_exceptions=False)
     assert result.exit_code == 0
     assert result.stdout.count(", on card(s) ") == arguments.count("--server") + arguments.count("--trainer")

@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 from crosscard.bench.rows import BASELINE, Result, Results, Row, Task, shared_file
-from crosscard.cards import Inventory, apply_changes, preferred, survey, take_inventory
+from crosscard.cards import Inventory, apply_changes, inventory_for
 from crosscard.errors import CrosscardError, DeadlineError, UsageError
 
 
@@ -22,9 +22,7 @@ def find_cards(device: str) -> Inventory | None:
     """The cards that `--device` means, or None for the CPU."""
     if device not in ("auto", "xpu", "cuda", "cpu"):
         raise UsageError(f"--device is {device!r}. Choose auto, xpu, cuda or cpu.")
-    if device == "cpu":
-        return None
-    inventory = preferred(survey()) if device == "auto" else take_inventory("xpu" if device == "xpu" else "cuda")
+    inventory = inventory_for(device)
     if inventory and not inventory.visible:
         raise UsageError(f"No {inventory.device} card is visible. Run `crosscard doctor`, or pass --device cpu.")
     return inventory

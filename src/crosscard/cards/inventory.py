@@ -71,5 +71,12 @@ def preferred(inventories: Sequence[Inventory]) -> Inventory | None:
     return next((found for rank in ranks for found in inventories if rank(found)), None)
 
 
+def inventory_for(device: str, env: Mapping[str, str] | None = None) -> Inventory | None:
+    """The inventory that `--device auto`, `xpu`, `cuda` or `cpu` means. None is the CPU."""
+    if device == "auto":
+        return preferred(survey(env))
+    return None if device == "cpu" else take_inventory("xpu" if device == "xpu" else "cuda", env)
+
+
 def apply_changes(env: Mapping[str, str], changes: Mapping[str, str | None]) -> dict[str, str]:
     return {name: value for name, value in {**env, **changes}.items() if value is not None}

@@ -36,13 +36,9 @@ class Host(msgspec.Struct, frozen=True):
 
 
 def inspect_host(request: Request, device: Device, environ: Mapping[str, str], dry_run: bool) -> Host:
-    inventory, notes = None, []
-    if device == Device.AUTO:
-        inventory = cards.preferred(cards.survey(environ))
-        if inventory is None:
-            notes.append("found no GPU, so the roles run on the CPU")
-    elif device != Device.CPU:
-        inventory = cards.take_inventory("xpu" if device == Device.XPU else "cuda", environ)
+    inventory, notes = cards.inventory_for(device.value, environ), []
+    if device == Device.AUTO and inventory is None:
+        notes.append("found no GPU, so the roles run on the CPU")
     if inventory is not None:
         notes += [problem.text for problem in inventory.problems]
         if dry_run and not inventory.cards:
