@@ -61,7 +61,7 @@ def device_of(tensors: Iterable[torch.Tensor]) -> torch.device:
 
 
 def _locate(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    return tuple(read(tensor) for read in _READERS)
 
 
 def _places(tensors: Mapping[str, torch.Tensor]) -> list[list[Any]]:
