@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shlex
-import socket
 import subprocess
 import sys
 import time
@@ -41,12 +40,6 @@ except KeyboardInterrupt:
 
 def python(code, *arguments):
     return shlex.join([sys.executable, "-S", "-c", code, *map(str, arguments)])
-
-
-def free_port():
-    with socket.socket() as trial:
-        trial.bind(("127.0.0.1", 0))
-        return trial.getsockname()[1]
 
 
 def wait_until(condition, seconds=30):

@@ -7,7 +7,8 @@ import sys
 import psutil
 import pytest
 
-from tests.placement.roles import SERVER, TRAINER, free_port, python, wait_until
+from tests.placement.roles import SERVER, TRAINER, python, wait_until
+from tests.ports import free_port
 
 
 def job(start, *options, trainer=TRAINER, port=None):

@@ -1,7 +1,6 @@
 """A sender and its receivers within one process, and tensors to give them."""
 
 import contextlib
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -46,11 +45,6 @@ def nudge(tensors, share, seed=0):
 def model(device="cpu", seed=0):
     shapes = {"embed": (300, 257), "q": (64, 64), "bias": (5,), "down": (128, 1000)}
     return {name: noise(shape, device=device, seed=seed + n) for n, (name, shape) in enumerate(shapes.items())}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return sock.getsockname()[1]
 
 
 class Pair:

@@ -10,8 +10,9 @@ import torch
 
 from crosscard import PeerLostError, Sender
 from crosscard.sync import outlet
+from tests.ports import free_port
 from tests.sync.conftest import CARD
-from tests.sync.pairs import free_port, model, noise, nudge
+from tests.sync.pairs import model, noise, nudge
 from tests.sync.remote import Remote, digest
 
 NATIVE = {"cuda": "nccl", "xpu": "xccl"}[CARD]

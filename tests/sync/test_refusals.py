@@ -18,7 +18,8 @@ from crosscard.sync.manifest import MAX_TENSORS, parse_manifest
 from crosscard.sync.messages import PROTOCOL, Accept, Begin, Entries, Frame, Offer, Ready, Welcome, rows_of
 from crosscard.sync.source import manifest_of
 from crosscard.sync.transports.ring import create_ring, map_ring
-from tests.sync.pairs import Pair, assert_same, free_port, model, noise, nudge
+from tests.ports import free_port
+from tests.sync.pairs import Pair, assert_same, model, noise, nudge
 from tests.sync.wire import HandSender, connect, header
 
 MISFITS = {

@@ -18,7 +18,8 @@ from crosscard.sync.channel import Channel
 from crosscard.sync.messages import Admit, Challenge, Failure, Proof
 from crosscard.sync.transports.ring import create_ring
 from crosscard.sync.waiting import Waiter
-from tests.sync.pairs import Pair, assert_same, free_port, model
+from tests.ports import free_port
+from tests.sync.pairs import Pair, assert_same, model
 from tests.sync.wire import HandSender, connect, header, hello
 
 OTHER_USER = 54321

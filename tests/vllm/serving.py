@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -16,6 +15,7 @@ import psutil
 import pytest
 import torch
 
+from tests.ports import free_port
 from tests.vllm import models
 
 ROOT = Path(__file__).parents[2]
@@ -35,12 +35,6 @@ PROBE = ("--worker-extension-cls", "tests.vllm.probe.Probe")
 FLAGS = ("--max-model-len", "256", "--enforce-eager", "--logprobs-mode", "processed_logprobs")
 
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def environment(**changes):
