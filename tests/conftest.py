@@ -1,10 +1,16 @@
 import os
+import signal
 
 import pytest
 
 for name in ("HF_HUB_DISABLE_TELEMETRY", "VLLM_NO_USAGE_STATS", "DO_NOT_TRACK"):
     os.environ[name] = "1"
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+
+# Under `nohup` or `&` these are ignored, and the processes that tests signal would inherit that. A handler is not.
+for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 def pytest_runtest_setup(item):

@@ -42,6 +42,7 @@ def test_a_hung_child_ends_with_the_command(number):
         [child] = wait_for(psutil.Process(command.pid).children)
         wait_for(lambda: any("test_driver" in region.path for region in child.memory_maps()))
         os.kill(command.pid, number)
+        command.wait(30)  # long before the probe's own deadline
 
     def ended():
         try:
