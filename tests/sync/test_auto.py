@@ -33,6 +33,17 @@ def test_auto_stops_comparing_where_it_does_not_pay_and_starts_again(address, mo
     assert reports[4].dense_reason == "this sync fills the snapshot"
 
 
+def test_a_repair_is_not_taken_for_a_step_that_changed_nothing(address, monkeypatch):
+    monkeypatch.setattr(host_encoder, "measure_costs", lambda: Costs(dense=2e-12, scan=1e-12, change=50e-12))
+    sent, held = ({"w": noise((9_000_000,), torch.int16, seed=seed)} for seed in (0, 1))
+    with Pair(address, held) as pair:
+        pair.sync(sent)
+        sent["w"][::33] += 1
+        held["w"][1] ^= 1
+        assert pair.sync(sent).repaired == ("w",)
+        assert "about 3.0% changed last time" in pair.sync(sent).dense_reason
+
+
 def test_only_the_parts_that_changed_much_go_dense(address):
     sent, held = ({name: noise((1 << 23,), torch.int16, seed=seed) for name in "ab"} for seed in (0, 1))
     with Pair(address, held, delta=True) as pair:

@@ -130,7 +130,7 @@ class Publisher:
             raise self._failed(wrong, "and the stream that held them has passed. Send the version again")
         if self._verified(peers) == "transfer":
             raise self._failed(wrong, "on their way to a receiver's own loader. Send the version again")
-        job = Job(snapshot if source.resident else None, checksum=self._checksum)
+        job = Job(snapshot if source.resident else None, checksum=self._checksum, repair=True)
         self._encoder.encode(zip(indices, tensors, strict=True), self._outlet, job)
         # A copy from the snapshot must still match the sum of what the stream gave.
         renewed = indices if source.resident else sorted(stale)

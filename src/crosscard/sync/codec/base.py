@@ -37,6 +37,8 @@ class Job(NamedTuple):
     """The share of changed words above which a part goes dense."""
     packed: bool = False
     """Deltas are packed on their way, which is slow enough to want more and smaller frames to overlap."""
+    repair: bool = False
+    """Some entries of the last version again, which says nothing of how much a version changes."""
 
     @property
     def kind(self) -> Literal["delta", "xor"]:

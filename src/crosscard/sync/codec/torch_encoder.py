@@ -80,13 +80,17 @@ class TorchEncoder(Encoder):
             tensor = plain = data = self._scratch  # the stream may need that memory for its next tensor
         if window:
             self._flush(window, snapshot, sink, job, tally)
+        if not job.repair:
+            self._estimate_share()
         return tally
 
     def totals(self, sink: Sink) -> Totals:
+        return span_totals(self._sums * self._keys, self.image.starts)
+
+    def _estimate_share(self) -> None:
         if self._sample_before is not None and self.image.blocks:
             self.share = float(np.mean(self._sample.view(np.uint16) != self._sample_before.view(np.uint16)))
         self._sample_before = self._sample.copy()
-        return span_totals(self._sums * self._keys, self.image.starts)
 
     def _take(self, data: Flat, blocks: slice, window: _Window, snapshot: Flat | None, job: Job) -> None:
         kept = None if snapshot is None else snapshot[blocks.start * BLOCK : blocks.stop * BLOCK]
