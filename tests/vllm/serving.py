@@ -71,9 +71,11 @@ class Served:
         self.kill()
         raise RuntimeError(f"vLLM did not start:\n{self.log[-6000:]}")
 
-    @property
-    def workers(self):
-        return [process for process in self._family if "Worker" in " ".join(process.cmdline())]
+    def process(self, title):
+        if title == "front end":
+            return self._process
+        (found,) = [process for process in self._family if f"VLLM::{title}" in process.cmdline()]
+        return found
 
     def kill(self):
         family = [self._process, *getattr(self, "_family", [])]
@@ -103,6 +105,10 @@ class Served:
 
     def rpc(self, method, *args):
         return self.post("/collective_rpc", {"method": method, "args": args})["results"]
+
+    def metric(self, name):
+        with _opener.open(f"{self.url}/metrics", timeout=60) as response:
+            return sum(float(line.split()[-1]) for line in response if line.startswith(f"vllm:{name}{{".encode()))
 
     @property
     def paused(self):

@@ -1,10 +1,14 @@
 """Several servers of one model: one through the worker extension, and one in a pipeline of two stages."""
 
+import math
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from crosscard import PeerLostError, UsageError, VLLMSync
+from tests.placement.roles import wait_until
 from tests.vllm import models
 from tests.vllm.doomed_trainer import interrupted, manifest
 from tests.vllm.serving import (
@@ -18,6 +22,7 @@ from tests.vllm.serving import (
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 FLAGS = ("--dtype", "bfloat16", "--skip-tokenizer-init")
 EXTENSION = ("--worker-extension-cls", "tests.vllm.probe.ProbedExtension")
+FEW_BLOCKS = ("--block-size", "32", "--num-gpu-blocks-override", "9")
 TOKENS = list(range(3, 35))
 
 
@@ -33,7 +38,7 @@ def path(folder):
 
 @pytest.fixture(scope="module")
 def servers(path, folder):
-    extended = Served(path, folder, *FLAGS, *EXTENSION, address=folder / "sync")
+    extended = Served(path, folder, *FLAGS, *EXTENSION, *FEW_BLOCKS, address=folder / "sync")
     pipeline = Served(path, folder, *FLAGS, *BACKEND, *PROBE, "--pipeline-parallel-size", "2", address=folder / "sync")
     servers = [extended.start(), pipeline.start()]
     try:
@@ -51,6 +56,34 @@ def test_ten_deltas_equal_a_fresh_load_on_both(servers, path, tmp_path):
 def test_an_http_caller_cannot_use_vllms_own_loading_methods(servers, path):
     for server in servers:
         assert_refuses_to_load_from_elsewhere(server, path)
+
+
+def test_a_request_preempted_for_lack_of_cache_finishes_under_one_version(servers, path):
+    server, weights = servers[0], models.load(path).state_dict()
+    uniform = weights | {"model.norm.weight": torch.zeros_like(weights["model.norm.weight"])}
+    with VLLMSync(server.url, address=server.address) as sync, ThreadPoolExecutor(8) as clients:
+        sync.send(weights)
+        before = server.metric("num_preemptions_total")
+        responses = [clients.submit(server.generate, [token] * 60, 40) for token in range(3, 11)]
+        wait_until(lambda: server.metric("num_preemptions_total") > before)
+        sync.send(uniform)
+        versions = [{abs(each + math.log(500)) < 1e-3 for each in response.result()} for response in responses]
+    assert {True, False} not in versions
+    assert {False} in versions
+    assert {True} in versions  # those that had not begun
+
+
+def test_the_extension_too_stays_paused_after_a_failed_sync_whoever_resumes_it(servers, path):
+    server, weights = servers[0], models.load(path).state_dict()
+    backwards = dict(reversed(weights.items()))  # each tensor takes a frame, so the first are written
+    with VLLMSync(server.url, address=server.address) as sync:
+        sync.send(weights)
+        with pytest.raises(ZeroDivisionError):
+            sync.send(interrupted(backwards, 0.9, lambda: 1 / 0), manifest(weights))
+        server.post("/resume")
+        assert server.paused
+        sync.send(weights)
+    assert not server.paused
 
 
 def test_a_server_joins_late_and_another_is_restarted(servers, path, tmp_path):

@@ -6,10 +6,11 @@ BACKEND = "crosscard"
 
 
 def register() -> None:
-    from crosscard.integrations.vllm import gate, offset, rpc_guard, worker_mask
+    from crosscard.integrations.vllm import drain, gate, offset, rpc_guard, worker_mask
 
     offset.install()
     worker_mask.install()
+    drain.install()
     gate.install()
     rpc_guard.install()
     register_backend()

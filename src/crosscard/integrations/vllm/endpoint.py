@@ -12,9 +12,9 @@ import torch
 import vllm
 
 from crosscard.errors import CrosscardError, PeerLostError, UsageError
-from crosscard.integrations.vllm import BACKEND
 from crosscard.integrations.vllm.control import CONTROL_VERSION, Connect, Status, default_address
 from crosscard.integrations.vllm.loaders import loader_for
+from crosscard.integrations.vllm.opt_in import uses_backend
 from crosscard.integrations.vllm.target import ModelTarget, logger
 from crosscard.sync.address import Address
 from crosscard.sync.receiver import Receiver
@@ -28,7 +28,7 @@ class Endpoint:
         config, model, device = worker.vllm_config, worker.get_model(), torch.device(worker.model_runner.device)
         self.target = ModelTarget(model, device, loader_for(model, config, device))
         self._worker = worker
-        self._is_backend = getattr(getattr(config, "weight_transfer_config", None), "backend", None) == BACKEND
+        self._is_backend = uses_backend(config)
         self._scheduler_sleeps = self._is_backend and "mode" in inspect.signature(EngineCore.sleep).parameters
         self._allowed = os.environ.get("CROSSCARD_ADDRESS")
         self._socket_name = f"vllm-{config.instance_id.partition('_dp')[0]}.sock"

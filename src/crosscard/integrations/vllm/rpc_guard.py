@@ -6,12 +6,11 @@ that load weights from a path or a hub of the caller's choosing.
 
 import functools
 import os
-import pkgutil
 from types import ModuleType
 from typing import Any
 
-from crosscard.integrations.vllm import BACKEND
 from crosscard.integrations.vllm.after_import import after_import
+from crosscard.integrations.vllm.opt_in import extension_methods, uses_crosscard
 
 _ROUTERS = ("vllm.entrypoints.serve.rpc.api_router", "vllm.entrypoints.serve.dev.rpc.api_router")  # older, newer
 _OURS = ("crosscard_status", "crosscard_prepare", "crosscard_update")
@@ -52,9 +51,4 @@ class _Guarded:
 
 
 def _allowed(method: object, config: Any) -> bool:
-    if method in _OURS:
-        return True
-    name = config.parallel_config.worker_extension_cls
-    extension = [member for member in dir(pkgutil.resolve_name(name)) if not member.startswith("_")] if name else []
-    backend = getattr(getattr(config, "weight_transfer_config", None), "backend", None)
-    return method in extension or not (backend == BACKEND or _OURS[0] in extension)
+    return method in _OURS or method in extension_methods(config) or not uses_crosscard(config)
