@@ -110,6 +110,14 @@ def test_a_pause_that_takes_too_long_is_undone_and_not_retried(server):
     assert server.seen.count(PAUSE) == 1
 
 
+def test_a_failure_after_the_last_write_says_that_the_weights_changed(server):
+    server.routes["/resume"] = 500
+    with pytest.raises(PeerLostError) as failure:
+        send(server)
+    assert failure.value.weights_touched
+    assert torch.equal(server.weights["w"], WEIGHTS["w"])
+
+
 def test_a_server_without_development_routes_is_refused(server):
     del server.routes["/is_paused"]
     with pytest.raises(UsageError, match="VLLM_SERVER_DEV_MODE=1"):

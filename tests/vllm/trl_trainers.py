@@ -93,6 +93,7 @@ def fsdp():
     """No TRL: a sharded model, and `VLLMSync` on every rank."""
     from torch.distributed.fsdp import fully_shard
 
+    from crosscard.sync.source import manifest_of
     from tests.vllm import models
 
     torch.distributed.init_process_group("gloo")
@@ -106,6 +107,9 @@ def fsdp():
             sync.send(policy.state_dict() | {"extra": torch.ones(1)})
         except crosscard.MismatchError:  # on every rank, or the next sync would hang
             assert sync.send(policy).version == 1
+        weights = policy.state_dict()
+        plain = {"model.norm.weight": weights.pop("model.norm.weight").full_tensor()} | weights
+        assert sync.send(iter(plain.items()), manifest_of(plain)).version == 2  # the first tensor is not sharded
     torch.distributed.destroy_process_group()
 
 

@@ -20,7 +20,7 @@ from crosscard.sync.outlet import Outlet
 from crosscard.sync.peers import Peers
 from crosscard.sync.publisher import Delta, Publisher
 from crosscard.sync.report import Report
-from crosscard.sync.source import Source, Survey, Weights
+from crosscard.sync.source import Source, Survey, Weights, on_every_rank
 
 Manifest = Iterable[Sequence[Any]]
 
@@ -80,28 +80,18 @@ class Sender(Endpoint):
         """
         started = time.perf_counter()
         source = Source(weights)
-        where = torch.device("cpu")
-        try:
+
+        def send() -> Report | None:
             with self._call():
-                where = source.inspect(self._survey, look_ahead=self._peers is None)
-                if not (source.sharded and sharded.is_follower()):
-                    report = self._send(source, manifest, where, started)
-        except Exception as error:
-            with contextlib.suppress(Exception):  # the first failure is the one to report
-                source.drain()
-            # After a stream's own failure, the other ranks are not in the collective that would tell them.
-            if source.sharded and not source.broken:
-                if sharded.is_follower():
-                    return sharded.follow(where)
-                with contextlib.suppress(Exception):
-                    sharded.announce(error, where)
-            raise
-        if source.sharded and sharded.is_follower():
-            source.drain()
-            return sharded.follow(where)
-        if source.sharded:
-            sharded.announce(report, where)
-        return report
+                source.inspect(self._survey, look_ahead=self._peers is None)
+                return None if source.follows else self._send(source, manifest, started)
+
+        return on_every_rank(source, send)
+
+    def send_source(self, source: Source, manifest: Manifest | None) -> Report:
+        """`send`, for an integration that has inspected the weights, and sees to the stream's end and other ranks."""
+        with self._call():
+            return self._send(source, manifest, time.perf_counter())
 
     def prepare(self, manifest: Manifest, device: torch.device | str) -> None:
         """Connect, and check `manifest` with every receiver, without writing. The weights will come from `device`."""
@@ -117,10 +107,10 @@ class Sender(Endpoint):
         if self._peers:
             self._peers.drop()
 
-    def _send(self, source: Source, manifest: Manifest | None, where: torch.device, started: float) -> Report:
+    def _send(self, source: Source, manifest: Manifest | None, started: float) -> Report:
         self._survey = source.survey
         specs = source.survey.manifest if source.survey else None if manifest is None else self._parse(manifest)
-        outlet = self._open(where)
+        outlet = self._open(source.device)
         with self._use(outlet.device):
             peers = self._admit(outlet)
             specs, ties = peers.expected() if specs is None else (specs, [])

@@ -22,7 +22,8 @@ from crosscard.sync.manifest import (
     not_sent,
     parse_manifest,
 )
-from crosscard.sync.sharded import is_sharded, whole
+from crosscard.sync.report import Report
+from crosscard.sync.sharded import announce, follow, is_follower, is_sharded, whole
 
 Held = torch.nn.Module | Mapping[str, torch.Tensor]
 _READERS: tuple[Callable[[torch.Tensor], Any], ...] = (
@@ -101,6 +102,7 @@ class Source:
     def __init__(self, weights: Weights) -> None:
         self.held: Mapping[str, torch.Tensor] | None = None
         self.survey: Survey | None = None
+        self.device = torch.device("cpu")
         self.sharded = False
         self.broken = False
         """The stream itself has raised."""
@@ -136,15 +138,15 @@ class Source:
             return item[0], whole(item[1])
         return item
 
-    def inspect(self, last: Survey | None, look_ahead: bool) -> torch.device:
-        """Look at the weights, or at the head of a stream, and say where they are.
+    def inspect(self, last: Survey | None, look_ahead: bool) -> None:
+        """Look at the weights, or at the head of a stream, to learn where they are.
 
         With `look_ahead`, look past a few plain tensors, such as buffers, to see whether a stream is sharded.
         """
         if self.held is not None:
             self.survey = Survey.of(self.held, last)
-            self.sharded = self.survey.sharded
-            return self.survey.device
+            self.device, self.sharded = self.survey.device, self.survey.sharded
+            return
         room = _LOOK_AHEAD_BYTES if look_ahead else -1
         for name, tensor in map(_pair, islice(self._rest(), MAX_TENSORS)):
             room -= tensor.nbytes
@@ -153,7 +155,12 @@ class Source:
             if last_look:
                 break
         check_count(len(self._head))
-        return device_of(tensor for _, tensor in self._head)
+        self.device = device_of(tensor for _, tensor in self._head)
+
+    @property
+    def follows(self) -> bool:
+        """This rank only gathers, for rank 0 to send."""
+        return self.sharded and is_follower()
 
     @property
     def resident(self) -> Mapping[str, torch.Tensor] | None:
@@ -197,6 +204,31 @@ class Source:
         if self.survey is None or self.sharded:
             # The limit ends an endless stream.
             deque(islice(self._items if self.broken else self._rest(), MAX_TENSORS), maxlen=0)
+
+
+def on_every_rank(source: Source, send: Callable[[], Report | None]) -> Report:
+    """Call `send`, run the stream to its end, and give every rank of a sharded source rank 0's report or error.
+
+    `send` returns None on a rank that follows.
+    """
+    try:
+        report = send()
+    except Exception as error:
+        with contextlib.suppress(Exception):  # the first failure is the one to report
+            source.drain()
+        # After a stream's own failure, the other ranks are not in the collective that would tell them.
+        if source.sharded and not source.broken:
+            if source.follows:
+                return follow(source.device)
+            with contextlib.suppress(Exception):
+                announce(error, source.device)
+        raise
+    if report is None or source.follows:
+        source.drain()
+        return follow(source.device)
+    if source.sharded:
+        announce(report, source.device)
+    return report
 
 
 def _pair(item: Any) -> tuple[str, torch.Tensor]:

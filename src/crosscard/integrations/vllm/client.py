@@ -9,20 +9,21 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, cast, get_args
 
-from crosscard.errors import CrosscardError, UsageError
+from crosscard.errors import CrosscardError, DeadlineError, UsageError
 from crosscard.integrations.vllm.calls import alongside
 from crosscard.integrations.vllm.control import MAX_TIMEOUT, Connect, default_address
 from crosscard.integrations.vllm.server import PauseMode, Server, server_urls
-from crosscard.integrations.vllm.weights import Outgoing
-from crosscard.sync import sharded
+from crosscard.sync.manifest import parse_manifest
 from crosscard.sync.report import Report
 from crosscard.sync.sender import Manifest, Sender
-from crosscard.sync.source import Weights
+from crosscard.sync.sharded import is_follower
+from crosscard.sync.source import Source, Survey, Weights, on_every_rank
 from crosscard.sync.waiting import GRACE
 
 logger = logging.getLogger("crosscard")
 
 _RESTORE_SECONDS = GRACE + 2  # a worker that finds its sender gone waits that long for another
+_OVERDUE_SECONDS = 1.0
 
 
 class VLLMSync:
@@ -61,6 +62,7 @@ class VLLMSync:
         self._sender: Sender | None = None
         self._listening_at: str | None = None
         self._servers: list[Server] = []
+        self._survey: Survey | None = None
         self._in_step = False
         self._version = 0
         for each in urls:
@@ -94,30 +96,8 @@ class VLLMSync:
         paused until a later `send` succeeds. Sharded (FSDP2) weights are sent by calling this on every rank.
         """
         started = time.perf_counter()
-        outgoing = Outgoing(weights, manifest)
-        if outgoing.sharded and sharded.is_follower():
-            outgoing.drain()
-            return sharded.follow(outgoing.device)
-        try:
-            if outgoing.sharded or (manifest is None and isinstance(outgoing.weights, Iterator)):
-                outgoing.manifest = outgoing.describe()
-            sender = self._sender if self._sender and self._connected() else self._connect(outgoing)
-            connecting = time.perf_counter() - started
-            report = self._update(sender, outgoing)
-        except BaseException as error:
-            self.close()
-            if isinstance(error, Exception):
-                with suppress(Exception):  # the first failure is the one to report
-                    outgoing.drain()
-                    if outgoing.sharded and not outgoing.broken:
-                        sharded.announce(error, outgoing.device)
-            raise
-        self._version += 1
-        stages = report.stages | {"connect": connecting + report.stages.get("connect", 0.0)}
-        report = replace(report, version=self._version, seconds=time.perf_counter() - started, stages=stages)
-        if outgoing.sharded:
-            sharded.announce(report, outgoing.device)
-        return report
+        source = Source(weights)
+        return on_every_rank(source, partial(self._send, source, manifest, started))
 
     def close(self) -> None:
         """Let go of the servers, the address and the snapshot. A later `send` starts afresh."""
@@ -135,9 +115,34 @@ class VLLMSync:
     def _connected(self) -> bool:
         return self._in_step and self._sender is not None and self._sender.connected >= self._sender.receivers
 
-    def _connect(self, outgoing: Outgoing) -> Sender:
+    def _send(self, source: Source, manifest: Manifest | None, started: float) -> Report | None:
+        source.inspect(self._survey, look_ahead=self._sender is None and is_follower())
+        if source.follows:
+            return None
+        self._survey = source.survey
+        if source.survey:
+            manifest = source.survey.manifest
+        elif manifest is None:
+            raise UsageError(
+                "An iterable of weights needs a manifest of (name, dtype, shape), from which the server works out "
+                "where they go. Pass one, or pass a Module or a mapping."
+            )
+        elif isinstance(manifest, Iterator):  # it is read twice
+            manifest = parse_manifest(manifest)
+        try:
+            sender = self._sender if self._sender and self._connected() else self._connect(source, manifest)
+            connecting = time.perf_counter() - started
+            report = self._update(sender, source, manifest)
+        except BaseException:
+            self.close()
+            raise
+        self._version += 1
+        stages = report.stages | {"connect": connecting + report.stages.get("connect", 0.0)}
+        return replace(report, version=self._version, seconds=time.perf_counter() - started, stages=stages)
+
+    def _connect(self, source: Source, manifest: Manifest) -> Sender:
         """Bring in every worker and have it check the manifest, all before any pause."""
-        manifest = outgoing.describe()
+        specs = parse_manifest(manifest)
         # A server that has just been lost is reported at once. The next call waits for it to come back.
         self.wait_for_servers(0 if self._in_step else None)
         address = self._address or self._default_address()
@@ -151,7 +156,7 @@ class VLLMSync:
             partial(server.prepare, Connect(str(replica), self._timeout), MAX_TIMEOUT)
             for replica, server in enumerate(self._servers)
         ]
-        alongside(sender, lambda: sender.prepare(manifest, outgoing.device), calls, self._timeout)
+        alongside(sender, lambda: sender.prepare(specs, source.device), calls, self._timeout)
         self._in_step = True
         return sender
 
@@ -166,28 +171,31 @@ class VLLMSync:
             )
         return default_address(server.status.address)
 
-    def _update(self, sender: Sender, outgoing: Outgoing) -> Report:
+    def _update(self, sender: Sender, source: Source, manifest: Manifest) -> Report:
         started = time.perf_counter()
         running = [server for server in self._servers if self._pause and not server.is_paused()]
         paused_at = time.perf_counter()
-        sending = False
+        sent: list[Report] = []
         try:
             self._hold(running)
             held_at = time.perf_counter()
             for server in self._servers if self._pause else ():
                 server.clear_caches()
-            sending = True
             calls = [partial(server.update, MAX_TIMEOUT) for server in self._servers]
-            send = partial(sender.send, outgoing.weights, outgoing.manifest)
-            report, replies = alongside(sender, send, calls, self._timeout)
+            _, replies = alongside(
+                sender, lambda: sent.append(sender.send_source(source, manifest)), calls, self._timeout
+            )
+            for server, statuses in zip(self._servers, replies, strict=True):
+                # With its KV cache still asleep, a server is resumed by whoever wakes that.
+                if self._pause and not (server.status.scheduler_sleeps and statuses[0].asleep):
+                    server.resume()
         except BaseException as error:
             self.close()
-            self._after_failure(error, running, sending)
+            if sent:
+                vars(error)["weights_touched"] = True
+            self._after_failure(error, running)
             raise
-        for server, statuses in zip(self._servers, replies, strict=True):
-            # With its KV cache still asleep, a server is resumed by whoever wakes that.
-            if self._pause and not (server.status.scheduler_sleeps and statuses[0].asleep):
-                server.resume()
+        (report,) = sent
         ended = time.perf_counter()
         pausing = held_at - paused_at
         stages = report.stages | {"pause": pausing, "http": max(0.0, ended - started - pausing - report.seconds)}
@@ -207,13 +215,14 @@ class VLLMSync:
             if server in running or server.is_fit_to_run():
                 server.pause(self._pause)
 
-    def _after_failure(self, error: BaseException, running: list[Server], sending: bool) -> None:
+    def _after_failure(self, error: BaseException, running: list[Server]) -> None:
         """Resume the servers that were running, but only where no weight can have been written."""
-        if not sending or not getattr(error, "weights_touched", False):
+        if not getattr(error, "weights_touched", False):
+            # Past a deadline, hardly wait for the answer: a frozen server acts on the request once it thaws.
+            seconds = _OVERDUE_SECONDS if isinstance(error, DeadlineError) else _RESTORE_SECONDS
             for server in running:
                 with suppress(CrosscardError):
-                    if not sending or server.is_fit_to_run(_RESTORE_SECONDS):
-                        server.resume(_RESTORE_SECONDS)
+                    server.resume(seconds)
         elif self._pause:
             urls = ", ".join(server.url for server in self._servers)
             logger.error("The sync failed after its first write. Left paused until a sync succeeds: %s", urls)

@@ -95,9 +95,9 @@ class Server:
     def is_paused(self) -> bool:
         return bool(self._request("GET", "/is_paused")["is_paused"])
 
-    def is_fit_to_run(self, timeout: float | None = None) -> bool:
+    def is_fit_to_run(self) -> bool:
         """Whether the weights are whole, and all memory is awake."""
-        return not any(status.torn or status.asleep for status in self._call("crosscard_status", timeout=timeout))
+        return not any(status.torn or status.asleep for status in self._call("crosscard_status"))
 
     def pause(self, mode: PauseMode) -> None:
         try:

@@ -16,9 +16,9 @@ from crosscard.errors import PeerLostError, UsageError
 from crosscard.integrations.vllm import BACKEND, register_backend
 from crosscard.integrations.vllm.calls import alongside
 from crosscard.integrations.vllm.control import Connect
-from crosscard.integrations.vllm.weights import Outgoing
 from crosscard.sync.report import Report
-from crosscard.sync.sender import Sender
+from crosscard.sync.sender import Manifest, Sender
+from crosscard.sync.source import Source
 
 _PREPARE_SECONDS = 30  # what the sender may still need once the workers are done, as when it compiles its kernels
 
@@ -62,39 +62,39 @@ class CrosscardTrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
     def send_weights(self) -> None:
         # vLLM 0.35 made `metadata` a property, and moved iteration to `iter_full`.
         metadata = self.source.metadata() if callable(self.source.metadata) else self.source.metadata
-        stream = self.source.iter_full() if hasattr(self.source, "iter_full") else iter(self.source)
-        outgoing = Outgoing(stream, [(meta.name, meta.dtype, meta.shape) for meta in metadata])
+        source = Source(self.source.iter_full() if hasattr(self.source, "iter_full") else iter(self.source))
         try:
             if self.is_sender:
-                self._send(outgoing)
+                self._send(source, [(meta.name, meta.dtype, meta.shape) for meta in metadata])
         except BaseException:
             self.shutdown()
             raise
         finally:
-            outgoing.drain()
+            source.drain()
 
     def shutdown(self) -> None:
         if self._sender is not None:
             self._sender.close()
             self._sender = None
 
-    def _send(self, outgoing: Outgoing) -> None:
+    def _send(self, source: Source, manifest: Manifest) -> None:
+        source.inspect(None, look_ahead=False)
         info = self._info
         transport: Any = info.transport or os.environ.get("CROSSCARD_TRANSPORT") or "auto"
         sender = self._sender = self._sender or Sender(self._address, info.workers, transport, info.delta, info.timeout)
         if sender.connected < info.workers:
-            self._connect(sender, outgoing)
+            self._connect(sender, source, manifest)
         self.client.start_weight_update()
-        send = partial(sender.send, outgoing.weights, outgoing.manifest)
+        send = partial(sender.send_source, source, manifest)
         self.report, _ = alongside(sender, send, [partial(self.client.update_weights, {})], info.timeout)
         self.client.finish_weight_update()
 
-    def _connect(self, sender: Sender, outgoing: Outgoing) -> None:
-        manifest, prepared = outgoing.describe(), threading.Event()
+    def _connect(self, sender: Sender, source: Source, manifest: Manifest) -> None:
+        prepared = threading.Event()
         sender.disconnect()  # every worker is about to be asked to connect
 
         def prepare() -> None:
-            sender.prepare(manifest, outgoing.device)
+            sender.prepare(manifest, source.device)
             prepared.set()
 
         def call_workers() -> None:
