@@ -1,9 +1,10 @@
 """GPT-2 at tensor parallel 2: exact syncs, bad input, and faults under a client that never stops generating.
 
-CROSSCARD_TEST_FAULTS sets how many trainers are killed.
+CROSSCARD_TEST_FAULTS sets how many trainers are killed. The server is frozen half as often, and killed a quarter.
 """
 
 import contextlib
+import itertools
 import multiprocessing
 import os
 import random
@@ -15,13 +16,14 @@ import psutil
 import pytest
 import torch
 
-from crosscard import CrosscardError, DeadlineError, MismatchError, UsageError, VLLMSync
+from crosscard import CrosscardError, DeadlineError, MismatchError, PeerLostError, UsageError, VLLMSync
+from tests.placement.roles import wait_until
 from tests.vllm import doomed_trainer, models
 from tests.vllm.doomed_trainer import VERSIONS, interrupted, manifest, version
 from tests.vllm.serving import BACKEND, PROBE, Served, assert_exact_after_ten_deltas
 
 FAULTS = int(os.environ.get("CROSSCARD_TEST_FAULTS", "4"))
-pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900 + 30 * FAULTS)]
+pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900 + 60 * FAULTS)]
 TOKENS = [464, 2068, 7586, 21831, 18045, 625, 262, 16931, 3290, 13]
 SHORT_TIMEOUT = 8
 
@@ -243,31 +245,57 @@ def test_trainers_are_killed_and_frozen_and_the_next_one_carries_on(server, save
     assert server.generate(TOKENS, 4) == outputs[2]
 
 
-def test_a_frozen_worker_fails_the_sync_at_its_deadline(server, saved, outputs):
-    worker, weights = server.workers[1], version(saved, 1)
-    with generating(server, outputs), VLLMSync(server.url, address=server.address, timeout=SHORT_TIMEOUT) as sync:
-        sync.send(version(saved, 0))
+def sync_until_struck(sync, saved, blow, share):
+    """Syncs on and on, and calls `blow` that far into a sync. Returns the error, and how long it took."""
+    versions, struck = [version(saved, number) for number in range(VERSIONS)], []
+    sync.send(versions[0])
+    timer = threading.Timer(share * sync.send(versions[1]).seconds, lambda: (struck.append(time.monotonic()), blow()))
+    timer.start()
+    with pytest.raises(CrosscardError) as failure:
+        for weights in itertools.islice(itertools.cycle(versions), 2, 20):
+            sync.send(weights)
+    timer.join()
+    return failure.value, time.monotonic() - struck[0]
+
+
+def server_faults(count, seed):
+    """Each of the server's processes in turn, in delta and dense syncs, at seeded moments."""
+    seeded = random.Random(seed)
+    parts = itertools.product((True, False), ("Worker_TP1", "EngineCore", "front end", "Worker_TP0"))
+    return [(delta, part, seeded.random()) for delta, part in itertools.islice(itertools.cycle(parts), count)]
+
+
+@pytest.mark.parametrize(("delta", "part", "share"), server_faults(FAULTS // 2, seed=7))
+def test_a_frozen_server_fails_the_sync_at_its_deadline(server, saved, outputs, delta, part, share):
+    victim = server.process(part)
+    options = {"address": server.address, "delta": delta, "timeout": SHORT_TIMEOUT}
+    with generating(server, outputs), VLLMSync(server.url, **options) as sync:
         try:
-            with pytest.raises(DeadlineError) as failure:
-                sync.send(interrupted(weights, 0.3, worker.suspend), manifest(weights))
+            error, seconds = sync_until_struck(sync, saved, victim.suspend, share)
         finally:
-            worker.resume()
-        assert failure.value.weights_touched
-        assert server.paused
-        sync.send(weights)
+            victim.resume()
+        print(f"frozen {part}: {seconds:.2f} s to {error!r}")
+        assert isinstance(error, DeadlineError)
+        assert seconds < SHORT_TIMEOUT + 2
+        torn = any(status["torn"] for status in server.rpc("crosscard_status"))
+        if not error.weights_touched:
+            wait_until(lambda: not server.paused)
+        assert not torn or (server.paused and error.weights_touched)
+        assert sync.send(version(saved, 1)).mode == "dense"
     assert server.generate(TOKENS, 4) == outputs[1]
 
 
-def test_a_killed_worker_fails_the_sync_at_once(server, sync, saved):
+def test_a_killed_server_fails_the_sync_at_once_and_its_successor_is_fed(server, saved, outputs):
     """Last, as it ends the server."""
-    weights, killed = version(saved, 1), []
-    sync.send(version(saved, 0))
-
-    def kill():
-        server.workers[1].kill()
-        killed.append(time.monotonic())
-
-    with pytest.raises(CrosscardError) as failure:
-        sync.send(interrupted(weights, 0.5, kill), manifest(weights))
-    assert time.monotonic() - killed[0] < 5
-    assert failure.value.weights_touched
+    faults = server_faults(FAULTS // 4, seed=8)
+    for number, (delta, part, share) in enumerate(faults, 1):
+        with VLLMSync(server.url, address=server.address, delta=delta) as sync:
+            error, seconds = sync_until_struck(sync, saved, server.process(part).kill, share)
+            print(f"killed {part}: {seconds:.2f} s to {error!r}")
+            assert isinstance(error, PeerLostError)
+            assert seconds < 5
+            if number < len(faults):  # a start takes a minute; test_servers.py has one in every run
+                server.kill()
+                server.start().wait()
+                assert sync.send(version(saved, 1)).mode == "dense"
+                assert server.generate(TOKENS, 4) == outputs[1]
