@@ -1,4 +1,4 @@
-"""Peers that die, freeze or fail midway. benchmarks/faults.py holds the harness with real processes."""
+"""Peers that die, freeze or fail midway. benchmarks/faults holds the harness with real processes."""
 
 import gc
 import json
@@ -23,11 +23,12 @@ from tests.sync.pairs import Pair, assert_same, model, noise, nudge
 from tests.sync.shards import Loader
 from tests.sync.wire import connect, hello
 
-BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+ROOT = Path(__file__).parents[2]
 
 
 def benchmark(name, *arguments):
-    done = subprocess.run([sys.executable, BENCHMARKS / name, *arguments], capture_output=True, text=True, timeout=280)
+    command = [sys.executable, "-m", f"benchmarks.{name}", *arguments]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=280)
     assert done.returncode == 0, done.stdout + done.stderr
     return json.loads(done.stdout)
 
@@ -42,20 +43,20 @@ def backwards(weights):
 
 
 def test_a_sample_of_kills_and_freezes():
-    summary = benchmark("faults.py", "--faults=8", "--jobs=2")
+    summary = benchmark("faults", "--faults=8", "--jobs=2")
     assert (summary["faults"], summary["problems"]) == (8, [])
     assert set(summary["kind"]) == {"kill", "freeze"}
 
 
 @pytest.mark.slow
 def test_more_kills_and_freezes():
-    summary = benchmark("faults.py", "--faults=30", "--seed=8")
+    summary = benchmark("faults", "--faults=30", "--seed=8")
     assert (summary["faults"], summary["problems"]) == (30, [])
 
 
 @pytest.mark.slow
 def test_a_short_soak(device):
-    summary = benchmark("soak.py", "--syncs=600", f"--device={device}")
+    summary = benchmark("soak", "--syncs=600", f"--device={device}")
     assert summary["flat"] and summary["modes"]["delta"] > 550
 
 
