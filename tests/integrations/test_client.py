@@ -110,6 +110,17 @@ def test_a_pause_that_takes_too_long_is_undone_and_not_retried(server):
     assert server.seen.count(PAUSE) == 1
 
 
+@pytest.mark.parametrize("route", ["/is_paused", "/pause", "/resume"])
+def test_a_request_that_a_dead_engine_never_answers_is_given_up(server, route):
+    ended = threading.Event()
+    server.routes[route] = lambda _: server.routes.update({"/health": 503}) or ended.wait(60)
+    try:
+        with pytest.raises(PeerLostError, match=f"to {route}"):
+            send(server, timeout=30)
+    finally:
+        ended.set()
+
+
 def test_a_failure_after_the_last_write_says_that_the_weights_changed(server):
     server.routes["/resume"] = 500
     with pytest.raises(PeerLostError) as failure:

@@ -2,9 +2,11 @@
 
 import http.client
 import os
+import socket
+import threading
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
@@ -21,6 +23,7 @@ PauseMode = Literal["wait", "keep", "abort"]
 _EXTENSION = "crosscard.integrations.vllm.extension.WorkerExtension"
 _MAX_REPLY_BYTES = 16 << 20
 _POLL_SECONDS = 0.25
+_WATCH_SECONDS = 1.0
 
 
 def server_urls(url: str | Sequence[str] | None = None) -> list[str]:
@@ -151,6 +154,28 @@ class Server:
                 raise kind(text) if known else CrosscardError(text)  # type: ignore[misc]
         return statuses
 
+    @contextmanager
+    def _watching(self, waiting: socket.socket) -> Iterator[None]:
+        """End a wait on `waiting` if the server stops being healthy. vLLM never answers for an engine that has died."""
+        answered = threading.Event()
+
+        def watch() -> None:
+            while not answered.wait(_WATCH_SECONDS):
+                try:
+                    self._request("GET", "/health", timeout=_WATCH_SECONDS)
+                except PeerLostError:
+                    with suppress(OSError):
+                        waiting.shutdown(socket.SHUT_RDWR)
+                    return
+                except CrosscardError:  # busy or frozen, which the request's own deadline covers
+                    pass
+
+        threading.Thread(target=watch, name="crosscard-watch", daemon=True).start()
+        try:
+            yield
+        finally:
+            answered.set()
+
     def _request(self, method: str, path: str, body: object = None, timeout: float | None = None) -> Any:
         timeout = timeout or self._timeout
         route = path.partition("?")[0]
@@ -159,7 +184,8 @@ class Server:
         try:
             payload = None if body is None else msgspec.json.encode(body)
             connection.request(method, self._parts.path + path, payload, {"Content-Type": "application/json"})
-            response = connection.getresponse()
+            with nullcontext() if route == "/health" else self._watching(connection.sock):
+                response = connection.getresponse()
             content = response.read(_MAX_REPLY_BYTES)
         except TimeoutError:
             raise DeadlineError(
