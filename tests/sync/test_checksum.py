@@ -22,6 +22,14 @@ def test_word_keys_are_distinct_and_too_small_to_wrap():
     assert (block_keys(100_000) & np.uint64(1)).all()
 
 
+@pytest.mark.parametrize("offset", [0, 2])
+def test_a_blocks_sum_is_its_words_times_their_keys_at_any_alignment(offset):
+    words = np.random.default_rng(0).integers(0, 2**16, 3 * WORDS + offset, dtype=np.uint16)[offset:]
+    expected = [sum(map(int.__mul__, block, WORD_KEYS.tolist())) % 2**64 for block in words.reshape(3, -1).tolist()]
+    assert block_sums(words.view(np.uint8)).tolist() == expected
+    assert block_sums(torch.from_numpy(words.view(np.uint8))).tolist() == expected
+
+
 def test_flips_and_swaps_change_the_sum_even_when_only_signs_differ():
     random = np.random.default_rng(0)
     words = random.integers(0, 2, 4 * WORDS, dtype=np.uint16) << 15

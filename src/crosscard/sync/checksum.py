@@ -28,6 +28,9 @@ def _keys(indices: Totals, mix: int, bits: int) -> Totals:
 
 LANE_KEYS = _keys(np.arange(LANES, dtype=np.uint64), LANE_MIX, 32)
 WORD_KEYS = np.stack([LANE_KEYS, LANE_KEYS << np.uint64(16)], axis=1).ravel()
+# Two lanes are summed as one 64-bit pair, which spares a slow cast. The high lane's key undoes its share of the pair.
+_PAIR_KEYS = LANE_KEYS[0::2].copy()
+_HIGH_KEYS = LANE_KEYS[1::2] - (_PAIR_KEYS << np.uint64(32))
 
 
 def block_keys(blocks: int) -> Totals:
@@ -43,7 +46,9 @@ def _lane_keys_on(device: torch.device) -> torch.Tensor:
 def block_sums(data: Flat) -> Totals:
     """The sum of each whole block in `data`, before its block key."""
     if isinstance(data, np.ndarray):
-        sums: Totals = np.einsum("ij,j->i", data.view(np.uint32).reshape(-1, LANES), LANE_KEYS)
+        pairs = data.view(np.uint64).reshape(-1, LANES // 2)
+        sums: Totals = np.einsum("ij,j->i", pairs, _PAIR_KEYS)
+        sums += np.einsum("ij,j->i", pairs >> np.uint64(32), _HIGH_KEYS)
     else:
         lanes = data.view(torch.int32).view(-1, LANES).long() & 0xFFFFFFFF
         sums = (lanes * _lane_keys_on(data.device)).sum(1).cpu().numpy().view(np.uint64)
