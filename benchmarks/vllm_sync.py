@@ -1,6 +1,6 @@
 """Times the whole sync to a real vLLM server, and the part of it that goes to HTTP and to pausing.
 
-crosscard run --device cpu --trainer "python benchmarks/vllm_sync.py" \
+VLLM_CPU_KVCACHE_SPACE=1 crosscard run --device cpu --trainer "python benchmarks/vllm_sync.py" \
     --server "vllm serve HuggingFaceTB/SmolLM2-135M-Instruct --dtype bfloat16 --max-model-len 256 --enforce-eager"
 
 HTTP is the time outside the transport's own `send`, which begins while the update's request is on its way.

@@ -19,9 +19,8 @@ def test_the_server_samples_from_the_trainers_policy_and_would_not_without_the_s
     trainer = [sys.executable, "-m", "tests.vllm.grpo_with_control", str(tmp_path)]
     command = [sys.executable, "-m", "crosscard", "run", "--device", "cpu"]
     command += ["--server", shlex.join(server), "--trainer", shlex.join(trainer)]
-    with subprocess.Popen(
-        command, env=serving.environment(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    ) as run:
+    variables = serving.environment(VLLM_TARGET_DEVICE=None)  # which --device cpu sets
+    with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as run:
         try:
             output = run.communicate(timeout=1100)[0]
         finally:

@@ -21,13 +21,13 @@ _LONGEST_TEMPORARY_FOLDER = 60
 
 
 class Host(msgspec.Struct, frozen=True):
-    """`inventory` is None on the CPU, where `hide_cards` applies. `folder` is a private path that is not yet made."""
+    """`inventory` is None on the CPU, where `cpu_env` applies. `folder` is a private path that is not yet made."""
 
     environ: Mapping[str, str]
     inventory: Inventory | None
     folder: str
     vllm: Mapping[str, VllmInstall | None] = {}
-    hide_cards: Mapping[str, str] = {}
+    cpu_env: Mapping[str, str] = {}
     notes: tuple[str, ...] = ()
 
     @property
@@ -52,7 +52,9 @@ def inspect_host(request: Request, device: Device, environ: Mapping[str, str], d
         for role in request.servers
         if role.vllm
     }
-    return Host(environ, inventory, _private_folder(), installs, _hide_cards(), tuple(notes))
+    # Only when asked: where a card has merely gone missing, vLLM's own complaint is the useful one.
+    cpu_env = _hide_cards() | ({"VLLM_TARGET_DEVICE": "cpu"} if device == Device.CPU else {})
+    return Host(environ, inventory, _private_folder(), installs, cpu_env, tuple(notes))
 
 
 def _assume_cards(device: cards.Device, environ: Mapping[str, str], needed: int) -> Inventory:

@@ -41,7 +41,7 @@ def place(role: Role, layout: Layout, host: Host) -> dict[str, str | None]:
     if layout == Layout.INDEX:
         _require_indexable(role)
     if host.inventory is None:
-        return dict(host.hide_cards)
+        return dict(host.cpu_env)
     if layout == Layout.INDEX:
         changes = _by_index(role, host.inventory, host.vllm.get(role.name))
     elif layout == Layout.WORKER_MASK:
