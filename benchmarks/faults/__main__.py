@@ -32,7 +32,8 @@ def run_here(seeds, timeout):
             except (AssertionError, EOFError, OSError) as error:
                 result["problem"], result["ended"] = repr(error), [player.status() for player in arena.pool]
             arena.clear(everyone="problem" in result)
-            print(json.dumps({**vars(fault), "place": arena.place, **result}), flush=True)
+            line = json.dumps({**vars(fault), "place": arena.place, **result})
+            print(f"{line}\n", end="", flush=True)  # one write, as the jobs share a file
     finally:
         arena.clear(everyone=True)
         shutil.rmtree(folder)
