@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from crosscard import PeerLostError, UsageError, VLLMSync
+from crosscard import CrosscardError, PeerLostError, UsageError, VLLMSync
 from tests.placement.roles import wait_until
 from tests.vllm import models
 from tests.vllm.doomed_trainer import interrupted, manifest
@@ -48,6 +48,11 @@ def servers(path, folder):
             server.kill()
 
 
+def backwards(weights):
+    """Out of order, each tensor takes a frame, so even a tiny model's first are written before its last is sent."""
+    return dict(reversed(weights.items()))
+
+
 def test_ten_deltas_equal_a_fresh_load_on_both(servers, path, tmp_path):
     with VLLMSync([server.url for server in servers], address=servers[0].address, delta=True) as sync:
         assert_exact_after_ten_deltas(sync, models.load(path), servers, tmp_path)
@@ -75,11 +80,10 @@ def test_a_request_preempted_for_lack_of_cache_finishes_under_one_version(server
 
 def test_the_extension_too_stays_paused_after_a_failed_sync_whoever_resumes_it(servers, path):
     server, weights = servers[0], models.load(path).state_dict()
-    backwards = dict(reversed(weights.items()))  # each tensor takes a frame, so the first are written
     with VLLMSync(server.url, address=server.address) as sync:
         sync.send(weights)
         with pytest.raises(ZeroDivisionError):
-            sync.send(interrupted(backwards, 0.9, lambda: 1 / 0), manifest(weights))
+            sync.send(interrupted(backwards(weights), 0.9, lambda: 1 / 0), manifest(weights))
         server.post("/resume")
         assert server.paused
         sync.send(weights)
@@ -119,6 +123,22 @@ def test_a_trainer_at_another_address_is_told_so(servers, path, tmp_path):
         with pytest.raises(PeerLostError, match=f"no trainer at {servers[1].address}"):
             sync.send(models.load(path))
         assert not servers[1].paused
+
+
+def test_a_worker_killed_between_writes_fails_the_sync_at_once(servers, path):
+    """The last to use the pipeline, as it ends it."""
+    server, weights, killed = servers[1], models.load(path).state_dict(), []
+
+    def kill():
+        server.process("Worker_PP1").kill()
+        killed.append(time.monotonic())
+
+    with VLLMSync(server.url, address=server.address) as sync:
+        sync.send(weights)
+        with pytest.raises(CrosscardError) as failure:
+            sync.send(interrupted(backwards(weights), 0.5, kill), manifest(weights))
+    assert time.monotonic() - killed[0] < 5
+    assert failure.value.weights_touched
 
 
 def test_a_server_that_does_not_use_the_plugin_is_unchanged_and_refused(path, folder):

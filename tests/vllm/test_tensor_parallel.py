@@ -245,6 +245,21 @@ def test_trainers_are_killed_and_frozen_and_the_next_one_carries_on(server, save
     assert server.generate(TOKENS, 4) == outputs[2]
 
 
+def test_a_worker_frozen_between_writes_leaves_the_server_paused(server, saved, outputs):
+    worker, weights = server.process("Worker_TP1"), version(saved, 1)
+    with generating(server, outputs), VLLMSync(server.url, address=server.address, timeout=SHORT_TIMEOUT) as sync:
+        sync.send(version(saved, 0))
+        try:
+            with pytest.raises(DeadlineError) as failure:
+                sync.send(interrupted(weights, 0.3, worker.suspend), manifest(weights))
+        finally:
+            worker.resume()
+        assert failure.value.weights_touched
+        assert server.paused
+        sync.send(weights)
+    assert server.generate(TOKENS, 4) == outputs[1]
+
+
 def sync_until_struck(sync, saved, blow, share):
     """Syncs on and on, and calls `blow` that far into a sync. Returns the error, and how long it took."""
     versions, struck = [version(saved, number) for number in range(VERSIONS)], []
