@@ -2,7 +2,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
@@ -10,16 +9,9 @@ import pytest
 from crosscard import UsageError
 from crosscard.cards.child import Job, probe_timeout, run_children
 from tests.level_zero import hosts
+from tests.waiting import wait_until
 
 LIST = "cards.level_zero:list_devices"
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 30
-    while not (value := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return value
 
 
 def test_a_hang_and_a_crash_are_results_and_leave_no_process():
@@ -39,8 +31,8 @@ def test_partners_are_stopped_by_the_first_failure():
 def test_a_hung_child_ends_with_the_command(number):
     env = hosts.HANGING.env(CROSSCARD_PROBE_TIMEOUT="200")
     with subprocess.Popen([sys.executable, "-m", "crosscard", "devices"], env=env) as command:
-        [child] = wait_for(psutil.Process(command.pid).children)
-        wait_for(lambda: any("test_driver" in region.path for region in child.memory_maps()))
+        [child] = wait_until(psutil.Process(command.pid).children)
+        wait_until(lambda: any("test_driver" in region.path for region in child.memory_maps()))
         os.kill(command.pid, number)
         command.wait(30)  # long before the probe's own deadline
 
@@ -50,7 +42,7 @@ def test_a_hung_child_ends_with_the_command(number):
         except psutil.NoSuchProcess:
             return True
 
-    wait_for(ended)
+    wait_until(ended)
 
 
 @pytest.mark.parametrize("value", ["0", "-1", "nan", "inf", "20s"])

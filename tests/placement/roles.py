@@ -5,10 +5,11 @@ import os
 import shlex
 import subprocess
 import sys
-import time
 import uuid
 
 import psutil
+
+from tests.waiting import wait_until
 
 SERVER = """
 import http.server, os, socket, sys
@@ -40,14 +41,6 @@ except KeyboardInterrupt:
 
 def python(code, *arguments):
     return shlex.join([sys.executable, "-S", "-c", code, *map(str, arguments)])
-
-
-def wait_until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.05)
-    return result
 
 
 class Run:

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.placement.roles import wait_until
+from tests.waiting import wait_until
 
 pytestmark = pytest.mark.slow
 FAULTS = int(os.environ.get("CROSSCARD_TEST_FAULTS", "4"))

@@ -7,8 +7,9 @@ import sys
 import psutil
 import pytest
 
-from tests.placement.roles import SERVER, TRAINER, python, wait_until
+from tests.placement.roles import SERVER, TRAINER, python
 from tests.ports import free_port
+from tests.waiting import wait_until
 
 
 def job(start, *options, trainer=TRAINER, port=None):

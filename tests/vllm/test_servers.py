@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from crosscard import CrosscardError, PeerLostError, UsageError, VLLMSync
-from tests.placement.roles import wait_until
 from tests.vllm import models
 from tests.vllm.doomed_trainer import interrupted, manifest
 from tests.vllm.serving import (
@@ -18,6 +17,7 @@ from tests.vllm.serving import (
     assert_exact_after_ten_deltas,
     assert_refuses_to_load_from_elsewhere,
 )
+from tests.waiting import wait_until
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 FLAGS = ("--dtype", "bfloat16", "--skip-tokenizer-init")

@@ -17,10 +17,10 @@ import pytest
 import torch
 
 from crosscard import CrosscardError, DeadlineError, MismatchError, PeerLostError, UsageError, VLLMSync
-from tests.placement.roles import wait_until
 from tests.vllm import doomed_trainer, models
 from tests.vllm.doomed_trainer import VERSIONS, interrupted, manifest, version
 from tests.vllm.serving import BACKEND, PROBE, Served, assert_exact_after_ten_deltas
+from tests.waiting import wait_until
 
 FAULTS = int(os.environ.get("CROSSCARD_TEST_FAULTS", "4"))
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900 + 60 * FAULTS)]
