@@ -101,9 +101,10 @@ def test_a_server_joins_late_and_another_is_restarted(servers, path, tmp_path):
         assert len(sync.send(model).paths) == 3
 
         weights, started = model.state_dict(), time.monotonic()
-        with pytest.raises(PeerLostError):
-            sync.send(interrupted(weights, 0.5, extended.kill), manifest(weights))
+        with pytest.raises(PeerLostError) as failure:
+            sync.send(interrupted(backwards(weights), 0.5, extended.kill), manifest(weights))
         assert time.monotonic() - started < 5
+        assert failure.value.weights_touched
         assert pipeline.paused
 
         extended.start()
