@@ -11,6 +11,10 @@ from crosscard import errors
 from crosscard.sync.messages import Failure
 from crosscard.sync.report import Report
 
+# gloo's thread needs the GIL to free a broadcast's tensor, and aborts the process if the interpreter is shutting down
+# by then. So the last broadcasts stay referenced here.
+_spent: list[Any] = []
+
 
 class _Outcome(msgspec.Struct):
     report: Report | None = None
@@ -56,10 +60,18 @@ def follow(device: torch.device) -> Report:
 
 
 def _broadcast(data: bytes, device: torch.device) -> bytes:
-    if "gloo" not in dist.get_backend() and device.type == "cpu":  # offloaded shards, in a group of cards
+    gloo = "gloo" in dist.get_backend()
+    if not gloo and device.type == "cpu":  # offloaded shards, in a group of cards
         device = torch.accelerator.current_accelerator() or device
     size = torch.tensor(len(data), device=device)
-    dist.broadcast(size, 0)
+    first = _share(size)
     payload = torch.tensor(list(data.ljust(int(size))), dtype=torch.uint8, device=device)
-    dist.broadcast(payload, 0)
+    second = _share(payload)
+    _spent[:] = (first, second) if gloo else ()
     return bytes(payload.tolist())
+
+
+def _share(tensor: torch.Tensor) -> Any:
+    work: Any = dist.broadcast(tensor, 0, async_op=True)
+    work.wait()
+    return work

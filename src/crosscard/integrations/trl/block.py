@@ -12,6 +12,7 @@ import torch
 from crosscard.errors import PeerLostError
 from crosscard.sync.manifest import TensorSpec
 from crosscard.sync.report import Report
+from crosscard.sync.waiting import start_daemon
 
 Send = Callable[[Iterator[tuple[str, torch.Tensor]], list[TensorSpec]], Report]
 
@@ -57,7 +58,7 @@ class StreamedBlock:
         self._pushed: queue.SimpleQueue[tuple[str, torch.Tensor] | Exception | None] = queue.SimpleQueue()
         self._consumed = threading.Semaphore(0)
         self._result: Future[Report] = Future()
-        threading.Thread(target=self._run, args=(send,), name="crosscard-block", daemon=True).start()
+        start_daemon(lambda: self._run(send), "crosscard-block")
 
     def push(self, name: str, tensor: torch.Tensor) -> None:
         if self._result.done():  # failed; `finish` raises, once the other ranks are through their collectives

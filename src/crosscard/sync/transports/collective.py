@@ -58,6 +58,8 @@ class Group:
         self._backend: Any = None
         self._store: Store | None = None
         self._work: dict[int, Any] = {}
+        # Each slot's last work, so that gloo's thread is not left to free it during the interpreter's shutdown.
+        self._spent: dict[int, Any] = {}
         self._in_call = False
         _sweep()
 
@@ -118,6 +120,8 @@ class Group:
             return True
         if not work.is_completed():
             return False
+        if not self.on_card:
+            self._spent[slot] = work
         with self._failing():
             self._work.pop(slot).wait()
         return True
@@ -126,14 +130,17 @@ class Group:
         """Let go of the group without waiting for it."""
         if self._backend is None:
             return
-        remains = _Remains(self.transport, self._backend, self._store, list(self._work.values()), self._in_call)
-        self._backend, self._store, self._work = None, None, {}
-        if self.transport == "nccl":
-            threading.Thread(target=remains.abort, name="crosscard-abort", daemon=remains.busy()).start()
-        else:
+        work = [*self._work.values(), *self._spent.values()]
+        remains = _Remains(self.transport, self._backend, self._store, work, self._in_call)
+        self._backend, self._store, self._work, self._spent = None, None, {}, {}
+        if self.transport != "nccl":
             with _sweeping:
                 _stuck.append(remains)
             _sweep()
+        elif remains.busy():
+            start_daemon(remains.abort, "crosscard-abort")
+        else:
+            threading.Thread(target=remains.abort, name="crosscard-abort", daemon=False).start()
 
     @contextlib.contextmanager
     def _failing(self) -> Iterator[None]:
