@@ -124,3 +124,5 @@ elif __name__ == "__main__":
         Path(folder, "logs.json").write_text(json.dumps(trainer.state.log_history))
         trained = trainer.model.merge_and_unload() if name == "lora" else trainer.model
         trained.save_pretrained(Path(folder, "trained"))
+    # A rank that exits straight after the trainer's own last gather can abort in gloo's thread.
+    trainer.accelerator.wait_for_everyone()
