@@ -4,12 +4,8 @@ import atexit
 import ctypes
 import sys
 
-
-@atexit.register  # first, so that it runs last
-def hold_the_gil():
-    """A thread that wants the GIL now gets it only once the interpreter is shutting down."""
-    sys.setswitchinterval(100)
-    ctypes.PyDLL(None).usleep(400_000)
+# Runs last, and keeps the GIL: a thread that wants it then is still waiting when the interpreter shuts down.
+atexit.register(ctypes.PyDLL(None).usleep, 600_000)
 
 
 def main(role, folder):
@@ -37,6 +33,4 @@ def main(role, folder):
 
 if __name__ == "__main__":
     never_closed = main(*sys.argv[1:])
-    # Not by `print`, which would give up the GIL.
-    delays = b"%d" % ctypes.c_int.in_dll(ctypes.CDLL(None), "delays").value
-    ctypes.PyDLL(None).write(1, delays, len(delays))
+    print(ctypes.c_int.in_dll(ctypes.CDLL(None), "delays").value)

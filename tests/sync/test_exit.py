@@ -25,4 +25,4 @@ def test_a_sync_may_be_the_last_act(senders, address, tmp_path):
         for script in scripts:
             script.kill()
     assert [script.returncode for script in scripts] == [0] * len(scripts)
-    assert int(outputs[0].splitlines()[-1]) > 0, "no thread was delayed: has torch renamed gloo's?"
+    assert int(outputs[0].splitlines()[-1]) > 0, "no thread was delayed, so nothing was tested"
