@@ -214,6 +214,10 @@ def test_a_stream_that_raises_leaves_the_server_paused_until_the_next_sync(serve
     assert server.generate(TOKENS, 4) == outputs[1]
 
 
+def wait_until_stopped(trainer):
+    wait_until(lambda: psutil.Process(trainer.pid).status() == psutil.STATUS_STOPPED or not trainer.is_alive(), 300)
+
+
 def test_trainers_are_killed_and_frozen_and_the_next_one_carries_on(server, saved, outputs):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([doomed_trainer.__name__])
@@ -227,8 +231,7 @@ def test_trainers_are_killed_and_frozen_and_the_next_one_carries_on(server, save
             trainer = context.Process(target=doomed_trainer.run, args=arguments)
             trainer.start()
             if fault == "freeze":
-                while psutil.Process(trainer.pid).status() != psutil.STATUS_STOPPED and trainer.is_alive():
-                    time.sleep(0.1)
+                wait_until_stopped(trainer)
             else:
                 trainer.join()
             since = time.monotonic()
