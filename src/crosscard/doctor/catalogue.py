@@ -33,8 +33,9 @@ CATALOGUE = {
     ),
     "igpu-selected": Entry(
         "The job is probably running on the integrated GPU instead of a discrete card.",
-        "Find the discrete card's number with `crosscard devices`, and pass it to `crosscard run` as "
-        "`--trainer-cards` or `--server-cards`, or set `ZE_AFFINITY_MASK` to it.",
+        "Unset `ZE_AFFINITY_MASK` and `ONEAPI_DEVICE_SELECTOR`, which may hide the discrete cards, and run `crosscard "
+        "devices`. Give `crosscard run` a discrete card's index, from the first column, as `--trainer-cards` or "
+        "`--server-cards`. For any other launcher, set `ZE_AFFINITY_MASK` to that card's number.",
     ),
     "suspect-driver": Entry(
         "Compute runtime 25.44 to 26.18 can expose a bug in the xe driver of Linux before 7.1, which makes "
@@ -52,12 +53,25 @@ CATALOGUE = {
         "Install the Level Zero loader and the compute runtime from one release, and unset any debug variables. If "
         "it persists, send the output of `crosscard doctor --report report.md` to the driver's maintainers.",
     ),
+    "card-copy-wrong": Entry(
+        "Data copied from the host to a card and back comes back wrong, with no other card involved. No layout or "
+        "transport avoids that.",
+        "Do not train on this card, and distrust its earlier results. Look for faults with `sudo dmesg | crosscard "
+        "explain`, unset any debug variables, update the driver and firmware, and run `crosscard doctor` again. If it "
+        "persists, try another slot or card.",
+    ),
     "false-oom": Entry(
         "An allocation failed as out of memory although the card has room for it. On Intel cards this happens when "
         "a process sees two cards and the driver cannot map the memory for the second.",
         "Show each process one card with `crosscard run --layout mask`, which syncs weights through shared memory. "
         "`crosscard doctor` confirms the fault and tests the stopgaps. The lasting fix is Linux 7.1 or later, or "
         "compute runtime 26.22.38646.4 or later.",
+    ),
+    "false-zero-free": Entry(
+        "vLLM read no free memory at all at start-up. Its XPU memory query can return 0 for an idle card in a masked "
+        "process, as seen with compute runtime 26.05. A card that really is full prints the same.",
+        "Compare with `crosscard devices`. If the card is idle, move to compute runtime 26.18 or later, or to a vLLM "
+        "that falls back on torch's figure. If it is full, find what holds it with `xpu-smi ps`, and stop that.",
     ),
     "single-alloc-limit": Entry(
         "One allocation of 4 GiB or more failed although the card has room. Some cards, such as the Arc A series, "
@@ -70,6 +84,13 @@ CATALOGUE = {
         "Ask for less: a smaller batch, shorter sequences, gradient checkpointing or LoRA; for vLLM, adjust "
         "`--gpu-memory-utilization` or lower `--max-model-len`. If the trainer and the server share a card, give "
         "each its own with `crosscard run`.",
+    ),
+    "out-of-resources": Entry(
+        "The runtime ran out of something and did not say what. Most often it is card memory, for a batch or model "
+        "that is too large; otherwise host RAM, or a kernel that asks for more than the card has.",
+        "Watch `xpu-smi stats -d 0` and `free -h` during a run. If the card fills, lower the batch size, "
+        "`--gpu-memory-utilization` or `--max-model-len`. If host RAM fills, or neither does, run `crosscard doctor` "
+        "and `sudo dmesg | crosscard explain -`.",
     ),
     "host-ram-mirror": Entry(
         "Host RAM fills in step with card memory. Compute runtime 26.09 and later can pin a host copy of each "
@@ -90,10 +111,40 @@ CATALOGUE = {
         "`CCL_SYCL_ALLREDUCE_SIMPLE_THRESHOLD`, `CCL_SYCL_REDUCE_SCATTER_SIMPLE_THRESHOLD` and "
         "`CCL_SYCL_ALLGATHERV_SIMPLE_THRESHOLD` to 4294967296, and `CCL_SYCL_ALLTOALL_TMP_BUF=1`.",
     ),
+    "peer-import-refused": Entry(
+        "The driver says that two cards can reach each other's memory, but the kernel refuses to import one card's "
+        "memory into the other. Allocations then fail in a process that sees both.",
+        "Show each process one card with `crosscard run --layout mask --transport shm`. Where a process must see "
+        "several, use a setting that `crosscard doctor` reports to work, or move to compute runtime 26.22.38646.4 or "
+        "later.",
+    ),
     "device-lost": Entry(
         "A card faulted or hung and the kernel reset it, so the work on it was lost.",
         "Restart the job; reboot if `crosscard doctor` finds the card still stuck. If it happens during collectives, "
         "set `CCL_ZE_CACHE_OPEN_IPC_HANDLES=0`. Newer GuC firmware has helped some users.",
+    ),
+    "no-fp64": Entry(
+        "The code uses float64, which this card cannot compute in. The Arc A series and most integrated GPUs cannot.",
+        "Cast to float32 before moving a tensor to the card, or do that step on the CPU; NumPy arrays are float64 by "
+        "default. `crosscard devices` names the card.",
+    ),
+    "no-bf16": Entry(
+        "vLLM refuses bfloat16 on this card. On the Arc A770 it does so because of a known accuracy fault.",
+        "Add `--dtype float16` to the server's command in `crosscard run --server`. The trainer can stay in bfloat16: "
+        "the sync casts to the server's dtype.",
+    ),
+    "triton-toolchain": Entry(
+        "Triton cannot build or load its kernels. At run time it needs a C++ compiler, the Python, SYCL and Level "
+        "Zero headers, and `ocloc` or a visible OpenCL platform, all in the build of Triton that matches torch.",
+        "Install `g++`, `python3-dev`, `libze-dev` and `intel-ocloc`. Unset a stale `ONEAPI_ROOT`, and a "
+        "`level_zero:` selector, which hides OpenCL. Keep only the Triton that came with torch, and delete "
+        "~/.triton/cache. `crosscard doctor` tries a kernel.",
+    ),
+    "ccl-transport-init": Entry(
+        "oneCCL cannot start its transport: it finds no usable libfabric provider, or no MPI.",
+        "Set `CCL_ATL_TRANSPORT=ofi` and `FI_PROVIDER=tcp`. Unset a stale `FI_PROVIDER_PATH`, `CCL_ROOT` or "
+        "`I_MPI_ROOT`, or point it at the oneCCL in use. For weight sync, `crosscard run --transport shm` needs no "
+        "oneCCL.",
     ),
     "ccl-ipc-exchange": Entry(
         "oneCCL cannot pass memory handles between processes. That needs ptrace permission over the peer, or "
@@ -110,6 +161,11 @@ CATALOGUE = {
         "A mask hides a peer's card from a member of an XCCL group, which can hang the first collective.",
         "Keep the masks and sync through shared memory with `crosscard run --layout mask --transport shm`, or leave "
         "every card visible with `crosscard run --layout index`. `crosscard doctor` tests both.",
+    ),
+    "no-xpu-backend": Entry(
+        "The process group cannot take XPU tensors: it was made for gloo or NCCL, or this torch has no XCCL.",
+        'Pass `backend="xccl"` to `init_process_group`, with an XPU build of torch 2.8 or later, or move the tensors '
+        "to the CPU for gloo. `crosscard doctor` tests a broadcast between the cards.",
     ),
     "collective-failed": Entry(
         "A broadcast between two cards failed, hung or delivered wrong data.",
@@ -134,6 +190,13 @@ CATALOGUE = {
         "torch.compile change names.",
         "Serve the same model that you train. Merge adapters and strip wrapper prefixes before sending. Current TRL "
         "does both, so upgrade it, call `crosscard.enable_trl()` and start with `crosscard run`.",
+    ),
+    "sync-shape-mismatch": Entry(
+        "A tensor that the trainer sent has another shape than the server's. The two hold different models or "
+        "vocabularies, or one side is quantised or sharded.",
+        "Serve the checkpoint that you train; after resizing the embeddings, save the model and serve that. Gather "
+        "sharded weights and dequantise 4-bit ones before sending. With `crosscard.enable_trl()` and `crosscard run`, "
+        "the error names the tensor and both shapes.",
     ),
     "sync-failed": Entry(
         "A small crosscard sync between two processes failed.",
