@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from crosscard import _released
 from crosscard.errors import (
     ChecksumError,
     CrosscardError,
@@ -38,6 +39,8 @@ __all__ = [
     "VLLMSync",
     "enable_trl",
 ]
+
+_released.install()
 
 # Loaded on first use, so that importing crosscard imports no torch.
 _HOMES = {
