@@ -1,11 +1,8 @@
 """Where a server listens: its URL, whether its port is free, and whether it is healthy."""
 
 import errno
-import http.client
 import ipaddress
 import socket
-import ssl
-from contextlib import closing
 from urllib.parse import urlsplit
 
 import msgspec
@@ -16,7 +13,7 @@ LOOPBACK = "127.0.0.1"
 _WILDCARDS = {"": LOOPBACK, "0.0.0.0": LOOPBACK, "::": "::1"}
 
 
-class Endpoint(msgspec.Struct, frozen=True):
+class HttpEndpoint(msgspec.Struct, frozen=True):
     """The host that a server binds, and its port."""
 
     host: str
@@ -24,7 +21,7 @@ class Endpoint(msgspec.Struct, frozen=True):
     tls: bool = False
 
     @classmethod
-    def from_url(cls, url: str) -> "Endpoint":
+    def from_url(cls, url: str) -> "HttpEndpoint":
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
             if parts.scheme in ("http", "https") and parts.hostname and parts.path in ("", "/", "/v1", "/v1/"):
@@ -77,15 +74,13 @@ class Endpoint(msgspec.Struct, frozen=True):
 
     def healthy(self) -> bool:
         """Ask /health once, through no proxy. A server that has no such route counts once it answers."""
-        connection = http.client.HTTPConnection(self.client_host, self.port, timeout=1)
-        if self.tls:
-            # We send nothing and read only the status, and the certificate is seldom made out to loopback.
-            context = ssl.create_default_context()
-            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-            connection = http.client.HTTPSConnection(self.client_host, self.port, timeout=1, context=context)
+        from crosscard.http_client import request  # a plan needs no HTTP library
+
         try:
-            with closing(connection):
-                connection.request("GET", "/health")
-                return connection.getresponse().status in (200, 404)
-        except (OSError, http.client.HTTPException):
+            # We send nothing and use only the status, and the certificate is seldom made out to loopback.
+            return request("GET", f"{self.url}/health", timeout=1, verify=False).status in (200, 404)
+        except OSError:
             return False
+
+
+Endpoint = HttpEndpoint  # its name in 0.1

@@ -9,7 +9,7 @@ import msgspec
 from crosscard.cards import apply_changes
 from crosscard.errors import UsageError
 from crosscard.placement import layouts, server
-from crosscard.placement.endpoint import Endpoint
+from crosscard.placement.endpoint import HttpEndpoint
 from crosscard.placement.host import Host
 from crosscard.placement.names import Device, Layout, Transport
 from crosscard.placement.request import Request, Role
@@ -41,7 +41,7 @@ class RolePlan(msgspec.Struct, frozen=True):
     cards: tuple[int, ...]
     command: tuple[str, ...]
     env: dict[str, str | None]
-    endpoint: Endpoint | None = None
+    endpoint: HttpEndpoint | None = None
 
     def environment(self, environ: Mapping[str, str]) -> dict[str, str]:
         return apply_changes(environ, self.env)
@@ -154,7 +154,7 @@ def _ports(request: Request) -> dict[str, int]:
 
 def _add_for_server(
     request: Request, host: Host, role: Role, port: int, address: str, additions: server.Additions
-) -> Endpoint | None:
+) -> HttpEndpoint | None:
     syncs, install = _syncs(request, role), host.vllm.get(role.name)
     endpoint = server.listen(role, port, additions)
     if request.server_url and endpoint and request.server_url.port != endpoint.port:
@@ -200,5 +200,5 @@ def _add_for_trainer(
     if request.servers and any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in environ):
         exempt = environ.get("no_proxy") or environ.get("NO_PROXY", "")
         if exempt != "*":
-            hosts = [*filter(None, exempt.split(",")), *(Endpoint.from_url(url).host for url in urls)]
+            hosts = [*filter(None, exempt.split(",")), *(HttpEndpoint.from_url(url).host for url in urls)]
             additions.env["no_proxy"] = ",".join(dict.fromkeys(hosts))

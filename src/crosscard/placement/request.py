@@ -8,7 +8,7 @@ import msgspec
 
 from crosscard.errors import UsageError
 from crosscard.placement.command import Command, parse_command
-from crosscard.placement.endpoint import Endpoint
+from crosscard.placement.endpoint import HttpEndpoint
 from crosscard.placement.names import Layout, Transport
 from crosscard.placement.vllm_command import VllmCommand, read_vllm_command
 
@@ -33,7 +33,7 @@ class Request(msgspec.Struct, frozen=True):
     layout: Layout = Layout.AUTO
     transport: Transport = Transport.AUTO
     sync: bool = False
-    server_url: Endpoint | None = None
+    server_url: HttpEndpoint | None = None
 
     @property
     def roles(self) -> tuple[Role, ...]:
@@ -81,7 +81,7 @@ def read_request(
         layout=layout,
         transport=transport,
         sync=sync,
-        server_url=None if server_url is None else Endpoint.from_url(server_url),
+        server_url=None if server_url is None else HttpEndpoint.from_url(server_url),
     )
 
 

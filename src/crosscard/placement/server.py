@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import msgspec
 
 from crosscard.errors import UsageError
-from crosscard.placement.endpoint import LOOPBACK, Endpoint
+from crosscard.placement.endpoint import LOOPBACK, HttpEndpoint
 from crosscard.placement.names import Device
 from crosscard.placement.request import Role
 from crosscard.placement.vllm_command import VllmCommand, read_flags
@@ -40,10 +40,10 @@ def named_port(role: Role) -> int | None:
     return port
 
 
-def listen(role: Role, port: int, additions: Additions) -> Endpoint | None:
+def listen(role: Role, port: int, additions: Additions) -> HttpEndpoint | None:
     """Where the server will listen, or None when it has no TCP port that we know of."""
     if role.vllm is None:
-        return Endpoint(read_flags(role.command.argv).get("host", LOOPBACK), port) if named_port(role) else None
+        return HttpEndpoint(read_flags(role.command.argv).get("host", LOOPBACK), port) if named_port(role) else None
     flags = role.vllm.flags
     if flags.keys() & {"headless", "uds", "grpc"}:
         return None
@@ -51,7 +51,7 @@ def listen(role: Role, port: int, additions: Additions) -> Endpoint | None:
         additions.flags += ["--host", LOOPBACK]
     if "port" not in flags and port != DEFAULT_PORT:
         additions.flags += ["--port", str(port)]
-    return Endpoint(flags.get("host", LOOPBACK), port, tls="ssl-certfile" in flags)
+    return HttpEndpoint(flags.get("host", LOOPBACK), port, tls="ssl-certfile" in flags)
 
 
 def enable_sync(vllm: VllmCommand, install: VllmInstall | None, device: Device, additions: Additions) -> None:
