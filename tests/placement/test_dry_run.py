@@ -27,6 +27,14 @@ def test_json_has_the_documented_shape_and_nothing_starts(start):
     assert not (run.temporary / "started").exists()
 
 
+def test_roles_share_a_card_only_when_asked():
+    roles = ["--server", "./serve.sh", "--server-cards", "0", "--trainer", "true", "--trainer-cards", "0"]
+    command = ["run", "--device", "cpu", *roles, "--dry-run", "--json"]
+    assert "--share-cards" in str(CliRunner().invoke(app, command).exception)
+    plan = json.loads(CliRunner().invoke(app, [*command, "--share-cards"]).stdout)
+    assert [role["cards"] for role in plan["roles"].values()] == [[0], [0]]
+
+
 def test_the_text_plan_runs_in_a_shell_as_it_would_under_crosscard(start):
     run = start("--trainer", "env -u HOME A='x; y' sh -c 'echo \"$A $HOME\"'", "--dry-run")
     assert run.finish() == 0

@@ -52,6 +52,9 @@ def run(
     ] = 60,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan. Probe and start nothing.")] = False,
     json: Annotated[bool, typer.Option("--json", help="With --dry-run, print the plan as JSON.")] = False,
+    share_cards: Annotated[
+        bool, typer.Option("--share-cards", help="Let roles name the same card. Limit the server's memory.")
+    ] = False,
 ) -> None:
     """Run a trainer and a vLLM server on different cards."""
     from crosscard.placement.host import inspect_host
@@ -71,6 +74,7 @@ def run(
         transport=transport,
         sync=sync,
         server_url=server_url,
+        share_cards=share_cards,
     )
     host = inspect_host(request, device, dict(os.environ), dry_run)
     _say(*host.notes)

@@ -50,6 +50,7 @@ def read_request(
     transport: Transport = Transport.AUTO,
     sync: bool = False,
     server_url: str | None = None,
+    share_cards: bool = False,
 ) -> Request:
     """Read the options of `crosscard run`. A role with no cards named takes the lowest free ones, trainer first."""
     if trainer is None and not servers:
@@ -73,7 +74,8 @@ def read_request(
         command = parse_command(text)
         name = SERVER if number == 1 else f"{SERVER}{number}"
         roles.append(Role(name, command, _parse_cards("--server-cards", cards), read_vllm_command(command.argv)))
-    _refuse_overlap(roles)
+    if not share_cards:
+        _refuse_overlap(roles)
     roles = _fill_cards(roles)
     return Request(
         trainer=roles.pop(0) if trainer is not None else None,
@@ -104,7 +106,7 @@ def _refuse_overlap(roles: Sequence[Role]) -> None:
         if shared := sorted(set(first.cards) & set(second.cards)):
             raise UsageError(
                 f"The cards of {first.name} and {second.name} overlap: both have card {join_cards(shared)}. "
-                "Give each role cards of its own; `crosscard devices` lists them."
+                "Give each role cards of its own; `crosscard devices` lists them. To share one, pass --share-cards."
             )
 
 
