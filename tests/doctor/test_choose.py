@@ -130,6 +130,6 @@ def test_gloo_takes_over_from_shared_memory_unless_that_was_asked_for(decide):
 
 
 def test_an_impossible_request_is_refused_before_any_probe(decide):
-    with pytest.raises(UsageError, match="asks for card 5"):
+    with pytest.raises(UsageError, match="asks for xpu:5"):
         decide(server_cards=["5"])
     assert decide.probed == []

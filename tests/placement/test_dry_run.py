@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from crosscard.cards import Inventory
+from crosscard.cards import Card, Inventory
 from crosscard.cli import app
 from crosscard.placement.host import inspect_host
 from crosscard.placement.names import Device
@@ -97,6 +97,31 @@ def test_the_servers_own_vllm_is_found(old_environment, command, use_runner, fou
     [role] = read_request(servers=[command.format(old_environment)]).servers
     install = find_vllm(role.command.argv, role.vllm.program, {"PATH": os.defpath} | role.command.env, use_runner)
     assert install == (VllmInstall("0.14.0+xpu", has_transfer_api=False, has_plugin=False) if found else None)
+
+
+@pytest.mark.parametrize(
+    ("annotation", "takes_ours"),
+    [
+        ('Literal["nccl", "ipc"]', False),
+        ("str", True),
+        ('(\n        Literal["nccl", "ipc"]\n        | str\n    )', True),
+    ],
+)
+def test_the_backend_is_chosen_by_what_vllms_config_accepts(old_environment, tmp_path, annotation, takes_ours):
+    for folder in ("config", "distributed/weight_transfer"):
+        (tmp_path / "vllm" / folder).mkdir(parents=True)
+    (tmp_path / "vllm/__init__.py").touch()
+    source = f'class WeightTransferConfig:\n    name: str\n    backend: {annotation} = "nccl"\n'
+    (tmp_path / "vllm/config/weight_transfer.py").write_text(source)
+    install = find_vllm([f"{old_environment}/bin/vllm"], 0, {"PYTHONPATH": str(tmp_path)}, use_runner=False)
+    assert install.has_transfer_api == takes_ours
+
+
+def test_a_plan_names_a_card_by_both_of_its_numbers(monkeypatch):
+    cards = (Card(0, "A770", "a", index=1, mask_entry="0"), Card(1, "B580", "b", index=0, mask_entry="1"))
+    monkeypatch.setattr("crosscard.cards.inventory.take_inventory", lambda device, env: Inventory(device, cards))
+    result = CliRunner().invoke(app, ["run", "--trainer", "t", "--trainer-cards", "1", "--device", "xpu", "--dry-run"])
+    assert result.stdout.startswith("# trainer, on card(s) 0 (xpu:1, A770)\n")
 
 
 def manual_commands():

@@ -14,6 +14,8 @@ OFFSET = "VLLM_XPU_DEVICE_OFFSET"
 SERVE = "vllm serve M"
 CURRENT = VllmInstall("0.31.0", has_transfer_api=True, has_plugin=True)
 OLD = VllmInstall("0.14.1.dev0+xpu", has_transfer_api=False, has_plugin=True)
+INTELS = VllmInstall("0.21.1.dev0+gad7125a43.xpu", has_transfer_api=False, has_plugin=True)
+A770 = "Intel(R) Arc(TM) A770 Graphics"
 BACKEND = '{"backend": "crosscard"}'
 
 
@@ -28,10 +30,11 @@ def planned(
     environ=None,
     install=CURRENT,
     choice=None,
+    name="B580",
     **options,
 ):
     environ = {"PYTHONUNBUFFERED": "1"} | (environ or {})
-    cards = tuple(Card(int(n), "B580", n, device=device, index=at, mask_entry=n) for at, n in enumerate(visible))
+    cards = tuple(Card(int(n), name, n, device=device, index=at, mask_entry=n) for at, n in enumerate(visible))
     inventory = None if device == "cpu" else Inventory(device, cards, env=environ)
     servers = [server] if isinstance(server, str) else server
     request = read_request(trainer, trainer_cards, servers, [server_cards] if server_cards else [], **options)
@@ -98,7 +101,7 @@ def test_index_cannot_reach_a_card_of_another_family():
     cards = tuple(Card(at, "Arc", str(at), index=at, mask_entry=str(at), family=at) for at in range(2))
     host = Host({}, Inventory("xpu", cards), "/tmp/private")
     request = read_request("python t.py", None, [SERVE], layout=Layout.INDEX)
-    with pytest.raises(UsageError, match="cannot reach card 1"):
+    with pytest.raises(UsageError, match="cannot reach xpu:1"):
         plan(request, host, default_choice(request))
 
 
@@ -144,6 +147,68 @@ def test_flags_follow_the_servers_vllm():
     assert added(install=OLD) == f"--host 127.0.0.1 --worker-extension-cls {EXTENSION} {trl} -1"
     assert added(install=None) == f"--host 127.0.0.1 --weight-transfer-config {BACKEND} {trl} -1"
     assert f"{trl} 100" in added(install=VllmInstall("0.35.0", has_transfer_api=True, has_plugin=True))
+
+
+@pytest.mark.parametrize(
+    ("flags", "name", "adds"),
+    [("", A770, True), ("--dtype=auto", A770, True), ("--dtype float32", A770, False), ("", "Arc A750", False)],
+)
+def test_an_a770_serves_float16_unless_told_otherwise(flags, name, adds):
+    assert added(f"{SERVE} {flags}", name=name, trainer=None).endswith("--dtype float16") == adds
+
+
+TOP_K = "python t.py --top_p 0.9 --top_k 512"
+
+
+@pytest.mark.parametrize(
+    ("options", "adds", "note"),
+    [
+        ({}, True, "refuses greedy"),
+        ({"trainer": "accelerate launch t.py --top-k=8"}, True, "for top_k 8"),
+        ({"device": "cpu", "install": VllmInstall("0.36.0", True, True)}, True, "refuses greedy"),
+        *(({"trainer": f"python t.py {flags}"}, False, None) for flags in ("", "--top_k 0", "--top_k -1", "--top_k")),
+        ({"trainer": f"{TOP_K} --temperature 0"}, False, None),
+        ({"server": f"{SERVE} --return-sampling-mask"}, False, None),
+        ({"server": f"{SERVE} --no-return-sampling-mask"}, False, None),
+        ({"install": INTELS}, False, "lacks it"),
+        ({"install": None}, False, "is unknown"),
+        ({"install": VllmInstall("0.28.0", True, True)}, False, "Model Runner V2"),
+        ({"device": "cpu"}, False, "Model Runner V2"),
+        ({"server": f"VLLM_USE_V2_MODEL_RUNNER=0 {SERVE}"}, False, "Model Runner V2"),
+        ({"server": f"{SERVE} -sc.method ngram"}, False, "--speculative-config.method"),
+        ({"server": f"{SERVE} --logits_processors a.B"}, False, "--logits-processors"),
+        ({"server": f"{SERVE} --logprobs-mode raw_logprobs"}, False, "needs --logprobs-mode"),
+    ],
+)
+def test_sampling_masks_are_added_where_they_are_needed_and_work(options, adds, note):
+    options = {"trainer": TOP_K} | options
+    assert ("--return-sampling-mask" in added(**options)) == adds
+    notes = [each for each in planned(**options).notes if "sampling-mask" in each]
+    assert [note in each for each in notes] == ([True] if note else [])
+
+
+@pytest.mark.parametrize(("text", "adds"), [("top_k: 50\n", True), ("top_k: null\n", False), ("[a]\nb = 1\n", False)])
+def test_top_k_is_read_from_the_trainers_config(tmp_path, text, adds):
+    (tmp_path / "grpo").write_text(text)
+    assert ("--return-sampling-mask" in added(trainer=f"trl grpo --config {tmp_path}/grpo")) == adds
+
+
+@pytest.mark.parametrize(
+    ("indices", "asked", "advice"),
+    [
+        ((0, 1, 2), "2", "For a discrete card, give --server-cards an index from 0,1"),
+        ((None, None, 0), "0", f"The host has discrete cards, but none within {MASK}=2"),
+    ],
+)
+def test_a_role_on_the_integrated_gpu_is_warned_of(indices, asked, advice):
+    cards = tuple(
+        Card(at, "UHD" if at == 2 else "B60", str(at), index=index, mask_entry=str(at), integrated=at == 2)
+        for at, index in enumerate(indices)
+    )
+    host = Host({MASK: "2"} if None in indices else {}, Inventory("xpu", cards), "/tmp/private")
+    request = read_request(None, None, [SERVE], [asked])
+    warning = f"warning: server is on an integrated GPU, card(s) 2 (xpu:{asked}, UHD). {advice}"
+    assert plan(request, host, default_choice(request)).notes == (warning,)
 
 
 @pytest.mark.parametrize(
@@ -194,9 +259,9 @@ NO_PLUGIN = VllmInstall("0.31.0", has_transfer_api=True, has_plugin=False)
         ({"server": [], "trainer": None}, "Nothing to run"),
         ({"trainer": None, "trainer_cards": "0"}, "no --trainer"),
         ({"server": [SERVE, SERVE], "server_cards": "1"}, "2 --server and 1 --server-cards"),
-        ({"server_cards": "0,1", "trainer_cards": "1"}, "overlap: both have card 1"),
+        ({"server_cards": "0,1", "trainer_cards": "1"}, "overlap: both have index 1"),
         ({"server_cards": "1,1"}, "twice"),
-        *(({"server_cards": text}, "Give card numbers") for text in ("-1", "xpu:1", "3-1", "1,,2", "9" * 5000)),
+        *(({"server_cards": text}, "Give indices") for text in ("-1", "xpu:1", "3-1", "1,,2", "9" * 5000)),
         ({"server_cards": "2", "visible": "23", "environ": {MASK: "2,3"}}, f"2 xpu card.* within {MASK}=2,3"),
         ({"server": f"{SERVE} -tp 2", "server_cards": "1"}, "starts 2 workers, but has 1 card"),
         ({"server": f"{SERVE} -tp two"}, "--tensor-parallel-size is 'two'"),
@@ -209,6 +274,9 @@ NO_PLUGIN = VllmInstall("0.31.0", has_transfer_api=True, has_plugin=False)
         ({"server_cards": "0", "trainer_cards": "1", **INDEX}, "trainer must start at index 0"),
         ({"server_cards": "1,3", **INDEX}, "server must be consecutive"),
         ({"server": f"{SERVE} -dp 2", "install": OLD, **INDEX}, "masks each data-parallel engine"),
+        ({"server": f"{SERVE} -dp 2", "install": INTELS, **INDEX}, "0.21.* masks each data-parallel engine"),
+        ({"server": f"{SERVE} --weight-transfer-config '{BACKEND}'", "install": INTELS}, "takes no plugin's backend"),
+        ({"server": f"{SERVE} --dtype bfloat16", "name": A770}, "Use --dtype float16"),
         ({"server": f"{SERVE} -dp 2 -dpn 1", **INDEX}, "--data-parallel-rank"),
         ({"server": f"{SERVE} --distributed-executor-backend ray", **INDEX}, "Ray"),
         ({"server": f"{SERVE} -dp 2 -dpb ray", "layout": Layout.WORKER_MASK}, "Ray"),

@@ -24,7 +24,7 @@ def run(
         list[str] | None, typer.Option(metavar="COMMAND", help="Such as 'vllm serve MODEL'. Repeat it for replicas.")
     ] = None,
     server_cards: Annotated[
-        list[str] | None, typer.Option(metavar="CARDS", help="Such as 1 or 2,3. Default: the lowest free cards.")
+        list[str] | None, typer.Option(metavar="CARDS", help="Indices, such as 1 or 2,3. Default: the lowest free.")
     ] = None,
     trainer: Annotated[str | None, typer.Option(metavar="COMMAND", help="Such as 'python train.py'.")] = None,
     trainer_cards: Annotated[str | None, typer.Option(metavar="CARDS", help="Default: the lowest free card.")] = None,
@@ -83,8 +83,10 @@ def run(
     planned = plan(request, host, choice)
     reason = choice.reason if probing else f"{choice.reason}, not probed"
     _say(f"{host.device}, layout {planned.layout}, transport {planned.transport}: {reason}", *planned.notes)
+    if host.inventory and not dry_run:
+        _say(*(f"{name} runs on {host.describe(role.cards)}" for name, role in planned.roles.items()))
     if dry_run:
-        print(_as_json(planned) if json else _as_text(planned))
+        print(_as_json(planned) if json else _as_text(planned, host))
         return
 
     outcome = launch(planned, host.environ, Deadlines(startup_timeout, stop_timeout, freeze_timeout))
@@ -118,16 +120,15 @@ def _as_json(plan: Plan) -> str:
     return json.dumps({"layout": plan.layout, "transport": plan.transport, "roles": roles}, indent=2)
 
 
-def _as_text(plan: Plan) -> str:
+def _as_text(plan: Plan, host: Host) -> str:
     """Each role as a command that a shell would run alike."""
     import shlex
-
-    from crosscard.placement.request import join_cards
 
     blocks = []
     for name, role in plan.roles.items():
         removed = [f"-u {variable}" for variable, value in role.env.items() if value is None]
         lines = [f"{variable}={shlex.quote(value)}" for variable, value in role.env.items() if value is not None]
         lines = [*([f"env {' '.join(removed)}"] if removed else []), *lines, shlex.join(role.command)]
-        blocks.append(f"# {name}, on card(s) {join_cards(role.cards)}\n" + " \\\n  ".join(lines))
+        heading = " ".join(f"# {name}, on {host.describe(role.cards)}".splitlines())
+        blocks.append(f"{heading}\n" + " \\\n  ".join(lines))
     return printable("\n\n".join(blocks))

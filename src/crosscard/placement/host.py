@@ -3,7 +3,7 @@
 import os
 import secrets
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
@@ -33,6 +33,16 @@ class Host(msgspec.Struct, frozen=True):
     @property
     def device(self) -> Device:
         return Device(self.inventory.device) if self.inventory else Device.CPU
+
+    def cards(self, indices: Sequence[int]) -> tuple[Card, ...]:
+        return tuple(self.inventory.visible[index] for index in indices) if self.inventory else ()
+
+    def describe(self, indices: Sequence[int]) -> str:
+        """The cards at `indices`, with both numbers that `crosscard devices` shows."""
+        if self.inventory is None:
+            return "the CPU"
+        each = (f"{card.card} ({self.device}:{card.index}, {card.name})" for card in self.cards(indices))
+        return f"card(s) {', '.join(each)}"
 
 
 def inspect_host(request: Request, device: Device, environ: Mapping[str, str], dry_run: bool) -> Host:
@@ -68,7 +78,8 @@ def _assume_cards(device: cards.Device, environ: Mapping[str, str], needed: int)
         selected = read_selector(environ.get(SELECTOR), [1] * len(masked)).shown
         entries = [".".join(str(part) for part in masked[at] if part is not None) for at, _ in selected]
     assumed = (
-        Card(at, "assumed", entry, device=device, index=at, mask_entry=entry) for at, entry in enumerate(entries)
+        Card(int(entry) if entry.isdecimal() else at, "assumed", entry, device=device, index=at, mask_entry=entry)
+        for at, entry in enumerate(entries)
     )
     return Inventory(device, tuple(assumed), env=environ)
 

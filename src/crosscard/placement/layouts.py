@@ -23,17 +23,37 @@ def require_cards(request: Request, host: Host) -> None:
     count = len(host.inventory.visible)
     for role in request.roles:
         if role.cards[-1] >= count:
-            masks = (MASK, SELECTOR) if host.inventory.device == "xpu" else (nvidia.VISIBLE,)
-            within = " and ".join(f"{name}={host.environ[name]}" for name in masks if name in host.environ)
             raise UsageError(
-                f"{role.name} asks for card {role.cards[-1]}, but there are {count} {host.device} card(s)"
-                f"{within and ' within ' + within}, counted from 0. `crosscard devices` lists them."
+                f"{role.name} asks for {host.device}:{role.cards[-1]}, but there are {count} {host.device} card(s)"
+                f"{_within_masks(host)}, counted from 0. `crosscard devices` lists them."
             )
         if role.vllm and role.vllm.workers > len(role.cards):
             raise UsageError(
-                f"{role.name} starts {role.vllm.workers} workers, but has {len(role.cards)} card(s): "
-                f"{join_cards(role.cards)}. Name more in --server-cards, or lower its parallel sizes."
+                f"{role.name} starts {role.vllm.workers} workers, but has {len(role.cards)} card(s). "
+                "Name more in --server-cards, or lower its parallel sizes."
             )
+
+
+def warn_of_integrated(role: Role, host: Host) -> list[str]:
+    integrated = [card.index or 0 for card in host.cards(role.cards) if card.integrated]
+    if not integrated or host.inventory is None:
+        return []
+    warning = f"warning: {role.name} is on an integrated GPU, {host.describe(integrated)}"
+    if discrete := [index for index, card in enumerate(host.inventory.visible) if not card.integrated]:
+        return [f"{warning}. For a discrete card, give {_option(role)} an index from {join_cards(discrete)}"]
+    if any(not card.integrated for card in host.inventory.cards):
+        return [f"{warning}. The host has discrete cards, but none{_within_masks(host)}"]
+    return [warning]
+
+
+def _within_masks(host: Host) -> str:
+    masks = (MASK, SELECTOR) if host.device == Device.XPU else (nvidia.VISIBLE,)
+    within = " and ".join(f"{name}={host.environ[name]}" for name in masks if name in host.environ)
+    return within and f" within {within}"
+
+
+def _option(role: Role) -> str:
+    return "--trainer-cards" if role.name == TRAINER else "--server-cards"
 
 
 def place(role: Role, layout: Layout, host: Host) -> dict[str, str | None]:
@@ -59,8 +79,8 @@ def _require_indexable(role: Role) -> None:
     if role.cards != tuple(range(first, first + len(role.cards))):
         rule = "start at index 0, with no gap" if role.name == TRAINER else "be consecutive"
         raise UsageError(
-            f"Under layout index, the cards of {role.name} must {rule}, but they are {join_cards(role.cards)}. "
-            f"{_USE_MASK}, or choose other cards."
+            f"Under layout index, the cards of {role.name} must {rule}, but their indices are "
+            f"{join_cards(role.cards)}. {_USE_MASK}, or choose other cards."
         )
 
 
@@ -68,8 +88,8 @@ def _by_index(role: Role, inventory: Inventory, install: VllmInstall | None) -> 
     together = len(inventory.together)
     if role.cards[-1] >= together:
         raise UsageError(
-            f"Under layout index, {role.name} cannot reach card {role.cards[-1]}: torch uses one product family, "
-            f"which here is the first {together} card(s). {_USE_MASK}."
+            f"Under layout index, {role.name} cannot reach {inventory.device}:{role.cards[-1]}: torch uses one "
+            f"product family, which here is the first {together} card(s). {_USE_MASK}."
         )
     if role.name == TRAINER:
         return {TRAINER_CARDS: str(len(role.cards))}
@@ -81,7 +101,7 @@ def _by_index(role: Role, inventory: Inventory, install: VllmInstall | None) -> 
     if role.vllm and role.cards[0] > 0:
         if role.vllm.uses_ray:
             raise UsageError(f"Under layout index, {role.name} cannot use Ray, which picks cards itself. {_USE_MASK}.")
-        if install and install.release <= (0, 14) and role.vllm.number("data-parallel-size", 1) > 1:
+        if install and install.release < (0, 22) and role.vllm.number("data-parallel-size", 1) > 1:
             raise UsageError(
                 f"vLLM {install.version} masks each data-parallel engine itself, which layout index cannot undo. "
                 f"{_USE_MASK}."
@@ -102,7 +122,7 @@ def _by_worker_mask(role: Role, inventory: Inventory) -> dict[str, str | None]:
 
 
 def _refuse_own_placement(role: Role, host: Host, changes: dict[str, str | None]) -> None:
-    option = "--trainer-cards" if role.name == TRAINER else "--server-cards"
+    option = _option(role)
     if role.vllm and "device-ids" in role.vllm.flags:
         raise UsageError(f"The command of {role.name} has --device-ids. Drop it, and name the cards with {option}.")
     numbering = (MASK, SELECTOR, HIERARCHY, PCI_ORDER) if host.device == Device.XPU else (nvidia.VISIBLE,)
@@ -112,7 +132,7 @@ def _refuse_own_placement(role: Role, host: Host, changes: dict[str, str | None]
         hides_nothing = planned is None and typed in ("level_zero:gpu", "level_zero:*")
         if typed != planned and not hides_nothing:
             raise UsageError(
-                f"The command of {role.name} sets {name}={typed or ''}, which could move it off card(s) "
-                f"{join_cards(role.cards)}. Drop that and use {option}, or set it in front of `crosscard run`, "
+                f"The command of {role.name} sets {name}={typed or ''}, which could move it off "
+                f"{host.describe(role.cards)}. Drop that and use {option}, or set it in front of `crosscard run`, "
                 "so that it holds for every role."
             )

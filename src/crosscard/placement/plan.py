@@ -8,7 +8,7 @@ import msgspec
 
 from crosscard.cards import apply_changes
 from crosscard.errors import UsageError
-from crosscard.placement import layouts, server
+from crosscard.placement import layouts, sampling, server
 from crosscard.placement.endpoint import HttpEndpoint
 from crosscard.placement.host import Host
 from crosscard.placement.names import Device, Layout, Transport
@@ -84,6 +84,7 @@ def plan(request: Request, host: Host, choice: Choice) -> Plan:
     for role in request.roles:
         additions = server.Additions(env=layouts.place(role, choice.layout, host))
         additions.env |= choice.env.get(role.name, {})
+        additions.notes += layouts.warn_of_integrated(role, host)
         endpoint = None
         if role is request.trainer:
             urls = [each.endpoint.url for each in roles.values() if each.endpoint]
@@ -176,10 +177,14 @@ def _add_for_server(
             additions.notes.append(f"if {role.name} starts vLLM, give that --host 127.0.0.1: its sync routes are open")
         return endpoint
 
+    environ = apply_changes(host.environ, role.command.env)
+    server.choose_dtype(role.name, role.vllm, host.cards(role.cards), additions)
     if syncs:
         server.enable_sync(role.vllm, install, host.device, additions)
+    if request.trainer:
+        sampling.add_masks(request.trainer, role.vllm, install, host.device, environ, additions)
     if syncs or additions.env.get(layouts.WORKER_MASKS) or additions.env.get(layouts.OFFSET) not in (None, "0"):
-        server.require_plugin(role.name, install, apply_changes(host.environ, role.command.env), additions)
+        server.require_plugin(role.name, install, environ, additions)
     if request.trainer and role.vllm.flags.keys() & {"uds", "grpc"}:
         raise UsageError(f"A trainer needs {role.name} on an HTTP port. Drop --uds or --grpc from its command.")
     if host.inventory and role.vllm.workers < len(role.cards):

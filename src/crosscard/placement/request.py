@@ -94,7 +94,7 @@ def _parse_cards(option: str, text: str | None) -> tuple[int, ...]:
     for entry in re.split(r"\s*,\s*|\s+", text.strip().removesuffix(",")):
         span = re.fullmatch(r"([0-9]{1,3})(?:-([0-9]{1,3}))?", entry)
         if span is None or int(span[2] or span[1]) < int(span[1]):
-            raise UsageError(f"{option} is {text!r}. Give card numbers from 0 to 999, such as 1, 2,3 or 0-3.")
+            raise UsageError(f"{option} is {text!r}. Give indices from 0 to 999, such as 1, 2,3 or 0-3.")
         cards += range(int(span[1]), int(span[2] or span[1]) + 1)
         if len(set(cards)) < len(cards):
             raise UsageError(f"{option} {text} names a card twice. Name each once.")
@@ -105,7 +105,7 @@ def _refuse_overlap(roles: Sequence[Role]) -> None:
     for first, second in itertools.combinations(roles, 2):
         if shared := sorted(set(first.cards) & set(second.cards)):
             raise UsageError(
-                f"The cards of {first.name} and {second.name} overlap: both have card {join_cards(shared)}. "
+                f"The cards of {first.name} and {second.name} overlap: both have index {join_cards(shared)}. "
                 "Give each role cards of its own; `crosscard devices` lists them. To share one, pass --share-cards."
             )
 

@@ -1,9 +1,10 @@
 """The flags and variables that a server needs for weight sync and for TRL. What the user gave is kept."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
+from crosscard.cards import Card
 from crosscard.errors import UsageError
 from crosscard.placement.endpoint import LOOPBACK, HttpEndpoint
 from crosscard.placement.names import Device
@@ -57,6 +58,11 @@ def listen(role: Role, port: int, additions: Additions) -> HttpEndpoint | None:
 def enable_sync(vllm: VllmCommand, install: VllmInstall | None, device: Device, additions: Additions) -> None:
     if not asks_for_sync(vllm):
         _add_receiver(vllm, install, device, additions)
+    elif vllm.transfer_backend == BACKEND and install and not install.has_transfer_api:
+        raise UsageError(
+            f"vLLM {install.version} takes no plugin's backend in --weight-transfer-config. Leave the flag out, and "
+            "crosscard adds its worker extension."
+        )
     release = install.release if install else ()
     # From 0.34, a limit of -1 reserves card memory for the whole vocabulary's log-probabilities. TRL asks for 100.
     wanted = {"logprobs-mode": "processed_logprobs", "max-logprobs": "100" if release >= (0, 34) else "-1"}
@@ -87,6 +93,21 @@ def _add_receiver(vllm: VllmCommand, install: VllmInstall | None, device: Device
         )
     else:
         additions.flags += ["--worker-extension-cls", EXTENSION]
+
+
+def choose_dtype(name: str, vllm: VllmCommand, cards: Sequence[Card], additions: Additions) -> None:
+    """vLLM refuses bfloat16 on the Arc A770, and would pick it for nearly every checkpoint."""
+    if not any("a770" in card.name.lower() for card in cards):  # vLLM's own test
+        return
+    dtype = vllm.flags.get("dtype", "auto")
+    if dtype == "bfloat16":
+        raise UsageError(
+            f"{name} has --dtype bfloat16, which vLLM refuses on an Arc A770. Use --dtype float16. The trainer can "
+            "keep its own dtype, as the sync casts."
+        )
+    if dtype == "auto":
+        additions.flags += ["--dtype", "float16"]
+        additions.notes.append(f"{name} gets --dtype float16, as vLLM refuses bfloat16 on an Arc A770")
 
 
 def require_plugin(name: str, install: VllmInstall | None, environ: Mapping[str, str], additions: Additions) -> None:

@@ -29,6 +29,9 @@ _SHORT = {
     "-dpn": "data-parallel-rank",
     "-dpb": "data-parallel-backend",
     "-n": "nnodes",
+    "-sc": "speculative-config",
+    "-cc": "compilation-config",
+    "-dc": "diffusion-config",
 }
 # argparse takes any unambiguous prefix, and `--tensor-parallel 2` is common.
 _ABBREVIATED = re.compile(r"(tensor-p|pipeline-p|logprobs-m|max-logp|weight-t|worker-e|distributed-e|device-i).*")
@@ -96,7 +99,7 @@ def read_vllm_command(argv: Sequence[str]) -> VllmCommand | None:
     if "config" in flags:
         if "--config" not in argv:
             raise UsageError(f"vLLM would ignore --config={flags['config']}. Write it with a space, not '='.")
-        flags = _read_config(flags["config"]) | flags
+        flags = read_config(flags["config"]) | flags
     return VllmCommand(program, flags)
 
 
@@ -123,18 +126,19 @@ def read_flags(words: Sequence[str]) -> dict[str, str]:
 def _flags(words: Sequence[str]) -> Iterator[tuple[str, str]]:
     for word, following in zip(words, [*words[1:], ""], strict=False):
         flag, equals, value = word.partition("=")
-        if flag in _SHORT or flag.startswith("--"):
+        if flag.partition(".")[0] in _SHORT or flag.startswith("--"):
             yield _long_name(flag), value if equals else "" if re.match(r"--|-[a-zA-Z]", following) else following
 
 
 def _long_name(flag: str) -> str:
-    name = _SHORT.get(flag, flag.removeprefix("--").replace("_", "-"))
+    option, dot, field = flag.partition(".")
+    name = (_SHORT.get(option, option.removeprefix("--")) + dot + field).replace("_", "-")
     if _ABBREVIATED.fullmatch(name):
         return next((full for full in _FULL_NAMES if full.startswith(name)), name)
     return name
 
 
-def _read_config(path: str) -> dict[str, str]:
+def read_config(path: str) -> dict[str, str]:
     try:
         with open(path, "rb") as file:
             data = file.read(_CONFIG_LIMIT + 1)

@@ -15,19 +15,23 @@ _RUNNERS = ("uv", "conda", "mamba", "micromamba", "poetry", "pdm", "pixi", "pipe
 # Prefixes that leave PATH as it is. Behind any other, such as docker or ssh, the program is not ours to find.
 _TRANSPARENT = ("nice", "ionice", "numactl", "taskset", "stdbuf", "nohup", "timeout", "time")
 # Imports nothing of vLLM's, which takes seconds and touches the cards.
-_QUERY = """
-import importlib.metadata as metadata, importlib.util, json, os
-folder = importlib.util.find_spec("vllm").submodule_search_locations[0]
+_QUERY = r"""
+import importlib.metadata as metadata, importlib.util, ast, json, pathlib, re
+folder = pathlib.Path(importlib.util.find_spec("vllm").submodule_search_locations[0])
+nodes = [node for path in folder.glob("config/weight_transfer.py") for node in ast.walk(ast.parse(path.read_bytes()))]
+fields = {ast.unparse(node.target): ast.unparse(node.annotation) for node in nodes if isinstance(node, ast.AnnAssign)}
 entries = [entry for dist in metadata.distributions() for entry in dist.entry_points]
 print(json.dumps({
     "version": metadata.version("vllm"),
-    "has_transfer_api": os.path.isdir(os.path.join(folder, "distributed", "weight_transfer")),
+    "has_transfer_api": bool(re.search(r"\b(str|crosscard)\b", fields.get("backend", ""))),
     "has_plugin": any((entry.group, entry.name) == ("vllm.general_plugins", "crosscard") for entry in entries),
 }))
 """
 
 
 class VllmInstall(msgspec.Struct, frozen=True):
+    """`has_transfer_api`: it takes a plugin's weight-transfer backend. 0.21 has the flag, but only for its own two."""
+
     version: str
     has_transfer_api: bool
     has_plugin: bool
