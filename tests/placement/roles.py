@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 import uuid
+from pathlib import Path
 
 import psutil
 
@@ -46,14 +47,14 @@ def python(code, *arguments):
 class Run:
     """Everything that it starts inherits a mark, by which survivors are found wherever they have been re-parented."""
 
-    def __init__(self, folder, *options, env=()):
+    def __init__(self, folder, *options, env=(), stop=("--stop-timeout", "0.2")):
         self.mark = uuid.uuid4().hex
         self.temporary = folder
         self._files = [folder / f"{self.mark}.{name}" for name in ("out", "err")]
         inherited = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
         with open(self._files[0], "w") as out, open(self._files[1], "w") as err:
             self.launcher = subprocess.Popen(
-                [sys.executable, "-m", "crosscard", "run", "--device", "cpu", "--stop-timeout", "0.2", *options],
+                [sys.executable, "-m", "crosscard", "run", "--device", "cpu", *stop, *options],
                 env=inherited | {"RUN_MARK": self.mark, "TMPDIR": str(folder), **dict(env)},
                 cwd=folder,
                 stdout=out,
@@ -78,7 +79,7 @@ class Run:
         return [process for process in everyone if (process.info["environ"] or {}).get("RUN_MARK") == self.mark]
 
     def leftovers(self):
-        return [*self.survivors(), *self.temporary.glob("crosscard-*")]
+        return [*self.survivors(), *filter(Path.is_dir, self.temporary.glob("crosscard-*"))]
 
     def finish(self, seconds=30):
         status = self.launcher.wait(seconds)

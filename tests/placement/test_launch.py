@@ -7,6 +7,7 @@ import sys
 import psutil
 import pytest
 
+from crosscard.placement.processes import lives, send
 from tests.placement.roles import SERVER, TRAINER, python
 from tests.ports import free_port
 from tests.waiting import wait_until
@@ -32,6 +33,7 @@ def test_a_failed_role_gives_its_status_and_is_explained(start):
     run = job(start, trainer="print('RuntimeError: No XPU devices are available.'); raise SystemExit(7)")
     assert run.finish() == 7
     assert "trainer failed with status 7\nno-device:" in run.err
+    assert run.err.count("failed with status") == 1
 
 
 @pytest.mark.parametrize(
@@ -113,6 +115,53 @@ def test_a_killed_or_frozen_supervisor_leaves_nothing(start, fault):
     assert run.finish() == 1
 
 
+def test_killing_both_the_launcher_and_the_supervisor_leaves_nothing(start):
+    # Like vLLM's engine, this child shows no environment. It also ignores SIGTERM, as the trainer's daemon does.
+    child = ["/bin/sh", "-c", "trap '' TERM; exec sleep 600"]
+    run = job(start, trainer=f"import subprocess; print('engine', subprocess.Popen({child}, env={{}}).pid){TRAINER}")
+    both = [psutil.Process(run.launcher.pid), psutil.Process(run.pid("trainer")).parent()]
+    engine = psutil.Process(int(run.out.partition("engine ")[2].split()[0]))
+    try:
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for process in both:
+                process.send_signal(number)
+        wait_until(lambda: not run.leftovers())
+        assert not lives(engine)
+    finally:
+        send([engine], signal.SIGKILL)
+
+
+SAVING = """
+import os, time
+try:
+    print("pid", os.getpid())
+    time.sleep(600)
+except KeyboardInterrupt:
+    while not os.path.exists("finish"):
+        time.sleep(0.05)
+    print("saved")
+"""
+
+
+def test_ctrl_c_waits_for_a_save_behind_a_wrapper_and_says_so(start):
+    wrapper = f"import os, shlex; os.spawnv(os.P_WAIT, {sys.executable!r}, shlex.split({python(SAVING)!r}))"
+    run = start("--trainer", python(wrapper), stop=())
+    run.pid("trainer")
+    run.launcher.send_signal(signal.SIGINT)
+    wait_until(lambda: "waiting up to 60 s (--stop-timeout) for trainer to end; Ctrl-C again" in run.err)
+    (run.temporary / "finish").touch()
+    assert (run.finish(), run.out.splitlines()[-1]) == (130, "[trainer] saved")
+
+
+@pytest.mark.parametrize(("number", "cause"), [(signal.SIGINT, "Ctrl-C"), (signal.SIGTERM, "SIGTERM")])
+def test_a_role_that_is_cut_off_is_named_with_the_way_to_wait_longer(start, number, cause):
+    run = start("--trainer", python("import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN)" + SAVING))
+    run.pid("trainer")
+    run.launcher.send_signal(number)
+    assert run.finish() == 128 + number
+    assert f"trainer did not end within 0.2 s of {cause}, and is cut off. To wait longer" in run.err
+
+
 def test_output_that_nobody_reads_does_not_keep_the_roles_alive():
     command = [sys.executable, "-m", "crosscard", "run", "--device", "cpu", "--trainer", "yes"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as launcher:
@@ -139,10 +188,15 @@ def test_a_port_is_busy_while_another_runs_server_is_still_loading(start):
     assert job(start, port=port).finish() == 2
 
 
-def test_a_mistyped_trainer_is_refused_before_the_server_starts(start):
-    run = start("--server", "echo started", "--trainer", "pyhton t.py")
+@pytest.mark.parametrize(
+    ("trainer", "message"),
+    [("pyhton t.py", "'pyhton' is not an executable file"), (f"{sys.executable} t.py", "there is no 't.py' in /")],
+    ids=["program", "script"],
+)
+def test_a_mistyped_trainer_is_refused_before_the_server_starts(start, trainer, message):
+    run = start("--server", "echo started", "--trainer", trainer)
     assert (run.finish(), run.out) == (2, "")
-    assert "'pyhton' is not an executable file" in run.err
+    assert message in run.err
 
 
 def test_no_shell_reads_the_command(start):

@@ -16,7 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (run.run, demo.demo, bench.bench, devices.devices, doctor.doctor, explain.explain):
-    app.command()(command)
+    app.command(cls=run.RunCommand if command is run.run else None)(command)
 
 
 def main() -> None:

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import io
+import itertools
 import os
+import shlex
 import sys
-from typing import TYPE_CHECKING, Annotated
+import time
+from contextlib import nullcontext, redirect_stderr
+from difflib import get_close_matches
+from typing import IO, TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from crosscard.cli.output import print_findings
 from crosscard.errors import UsageError
@@ -17,6 +24,22 @@ if TYPE_CHECKING:
     from crosscard.placement.host import Host
     from crosscard.placement.plan import Choice, Plan
     from crosscard.placement.request import Request
+
+
+class RunCommand(TyperCommand):
+    """Recognises a role's command that has lost its quotes, which would be an unknown option or an extra argument."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ours = [name for parameter in self.get_params(ctx) for name in parameter.opts]
+        words = [part for word in args for part in (word.split("=", 1) if word.partition("=")[0] in ours else [word])]
+        for at, option in enumerate(words[:-1]):
+            if option not in ("--server", "--trainer") or words[at + 1] in ours:
+                continue
+            command, loose = words[at + 1], list(itertools.takewhile(lambda word: word not in ours, words[at + 2 :]))
+            if loose and not (loose[0].startswith("-") and get_close_matches(loose[0], ours, cutoff=0.8)):
+                whole = shlex.quote(f"{command} {shlex.join(loose)}")
+                raise UsageError(f"{option} takes its whole command as one argument. Quote it: {option} {whole}")
+        return super().parse_args(ctx, args)
 
 
 def run(
@@ -45,8 +68,9 @@ def run(
         float, typer.Option(min=0, metavar="SECONDS", help="For the server to become healthy.")
     ] = 1800,
     stop_timeout: Annotated[
-        float, typer.Option(min=0, metavar="SECONDS", help="For a role to end once asked, before it is killed.")
-    ] = 10,
+        float | None,
+        typer.Option(min=0, metavar="SECONDS", help="For a role to end once asked. Default: 10, or 60 after Ctrl-C."),
+    ] = None,
     freeze_timeout: Annotated[
         float, typer.Option(min=0, metavar="SECONDS", help="For a role to stay stopped, before the run fails.")
     ] = 60,
@@ -55,8 +79,15 @@ def run(
     share_cards: Annotated[
         bool, typer.Option("--share-cards", help="Let roles name the same card. Limit the server's memory.")
     ] = False,
+    quiet: Annotated[
+        bool, typer.Option("--quiet", "-q", help="Keep the server's output out of sight, in the --log file.")
+    ] = False,
+    log: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Append every line here. With --quiet, a new file by default.")
+    ] = None,
 ) -> None:
     """Run a trainer and a vLLM server on different cards."""
+    from crosscard.placement.console import Stream, View
     from crosscard.placement.host import inspect_host
     from crosscard.placement.launch import launch
     from crosscard.placement.plan import default_choice, plan
@@ -89,12 +120,30 @@ def run(
         print(_as_json(planned) if json else _as_text(planned, host))
         return
 
-    outcome = launch(planned, host.environ, Deadlines(startup_timeout, stop_timeout, freeze_timeout))
+    stop, interrupt = (10.0, 60.0) if stop_timeout is None else (stop_timeout, stop_timeout)
+    deadlines = Deadlines(startup_timeout, stop, freeze_timeout, interrupt)
+    if quiet and log is None:
+        log = time.strftime(f"crosscard-%Y%m%d-%H%M%S-{os.getpid()}.log")
+    with nullcontext() if log is None else _open_log(log) as file:
+        outcome = launch(planned, host.environ, deadlines, View(quiet, file))
     if outcome.last_output:
         from crosscard.doctor.explain import explain_lines
 
-        print_findings(explain_lines(outcome.last_output), stderr=True)
+        with (
+            io.TextIOWrapper(Stream(2, 10), sys.stderr.encoding, "backslashreplace") as errors,
+            redirect_stderr(errors),
+        ):
+            print_findings(explain_lines(outcome.last_output), stderr=True)
     raise typer.Exit(outcome.status)
+
+
+def _open_log(path: str) -> IO[bytes]:
+    try:
+        file = open(os.path.expanduser(path), "ab", buffering=0)  # noqa: SIM115
+    except OSError as error:
+        raise UsageError(f"Cannot write the log to {path}: {error.strerror}. Name another file with --log.") from None
+    _say(f"the full log is in {os.path.abspath(file.name)}")
+    return file
 
 
 def _choose(request: Request, host: Host, allow_debug_keys: bool) -> Choice:
@@ -122,8 +171,6 @@ def _as_json(plan: Plan) -> str:
 
 def _as_text(plan: Plan, host: Host) -> str:
     """Each role as a command that a shell would run alike."""
-    import shlex
-
     blocks = []
     for name, role in plan.roles.items():
         removed = [f"-u {variable}" for variable, value in role.env.items() if value is None]

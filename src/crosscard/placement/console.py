@@ -6,10 +6,15 @@ import re
 import select
 import shutil
 import threading
+import time
 from collections import deque
 from contextlib import suppress
-from typing import IO
+from typing import IO, Any
 
+import msgspec
+
+from crosscard.placement.request import TRAINER
+from crosscard.placement.server_log import is_routine
 from crosscard.text import printable
 
 LINE_LIMIT = 1 << 16
@@ -19,39 +24,78 @@ LINE_LIMIT = 1 << 16
 _TAIL_LINES = 2000
 _TAIL_WIDTH = 2000
 _COLOUR_OR_CURSOR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_SAY_SECONDS = 1.0
 _CLEAR_LINE = "\r\x1b[K"
+
+
+class View(msgspec.Struct, frozen=True):
+    """`quiet` hides the servers' output. `log` is a file that gets every line."""
+
+    quiet: bool = False
+    log: IO[bytes] | None = None
+
+
+class Stream(io.FileIO):
+    """An inherited descriptor. Whoever shares it may have made it non-blocking, so a write waits for room itself.
+
+    Losing the reader of our output is no reason to end days of training: what it does not take in `seconds` is dropped.
+    """
+
+    def __init__(self, descriptor: int, seconds: float | None = None) -> None:
+        super().__init__(descriptor, "w", closefd=False)
+        self._seconds = seconds
+        self.written_at = 0.0
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data)
+        with suppress(OSError):
+            while rest and select.select([], [self], [], self._seconds)[1]:
+                # A pipe with room takes this much without blocking.
+                rest = rest[super().write(rest[: select.PIPE_BUF]) or 0 :]
+                self.written_at = time.monotonic()
+        return len(data)
 
 
 class Console:
     """Role output goes to stdout, and crosscard's own lines to stderr."""
 
-    def __init__(self) -> None:
+    def __init__(self, view: View | None = None) -> None:
+        view = view or View()
+        self._quiet, self._log = view.quiet, view.log
         self._terminal = os.isatty(1)
         self._lock = threading.Lock()
         self._bar_drawn = False
+        self.out = Stream(1)
 
-    def say(self, message: str) -> None:
+    def say(self, message: str, seconds: float = 1.0) -> None:
         # A reader that has stalled must not hold up the thread that stops the roles: no lock, and no long wait.
-        if not select.select([], [2], [], _SAY_SECONDS)[1]:
-            return
+        line = f"crosscard: {printable(message)}\n"
+        self.record(line)
         start = _CLEAR_LINE if self._bar_drawn and os.isatty(2) else ""
-        _write(2, f"{start}crosscard: {printable(message)}\n")
+        with Stream(2, seconds) as errors:
+            errors.write(f"{start}{line}".encode())
 
     def show(self, role: str, text: str, progress: bool) -> None:
-        line = f"[{role}] {printable(text)}"
+        if self._quiet and role != TRAINER:
+            return
+        line = _named(role, text)
         with self._lock:
             start = _CLEAR_LINE if self._bar_drawn else ""
             self._bar_drawn = progress and self._terminal
-            _write(1, start + (line[: shutil.get_terminal_size().columns - 1] if self._bar_drawn else line + "\n"))
+            line = line[: shutil.get_terminal_size().columns - 1] if self._bar_drawn else line + "\n"
+            self.out.write(f"{start}{line}".encode())
+
+    def record(self, line: str) -> None:
+        if (log := self._log) is None:
+            return
+        try:
+            log.write(line.encode())
+        except OSError as error:
+            self._log, self._quiet = None, False
+            self.say(f"cannot write to {log.name} ({error.strerror}), so the rest of the output is shown here")
 
 
-def _write(descriptor: int, text: str) -> None:
-    data = text.encode()
-    # Losing the reader of our output is no reason to end days of training.
-    with suppress(OSError):
-        while data:
-            data = data[os.write(descriptor, data) :]
+def _named(role: str, text: str) -> str:
+    return f"[{role}] {printable(text)}"
 
 
 class Relay(threading.Thread):
@@ -68,6 +112,9 @@ class Relay(threading.Thread):
             while line := self._lines.readline(LINE_LIMIT):
                 text = _COLOUR_OR_CURSOR.sub("", line).rstrip("\r\n")
                 progress = line.endswith("\r")
-                if text or not progress:
+                if progress and not text:
+                    continue
+                self._console.record(f"{_named(self.name, text)}\n")
+                if self.name == TRAINER or not is_routine(text):
                     self.tail.append(text[:_TAIL_WIDTH])
                     self._console.show(self.name, text, progress)

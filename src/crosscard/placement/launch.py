@@ -2,6 +2,7 @@
 
 No process can clean up after its own SIGKILL, so there are two. The launcher is the one that the user started. Its
 child, the supervisor, lives in a session of its own and runs the roles. Each stops the whole tree if the other goes.
+If both go at once, the sweeper does.
 """
 
 import multiprocessing
@@ -11,32 +12,49 @@ import signal
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from multiprocessing.connection import Connection
 
 import msgspec
 import psutil
 
-from crosscard.errors import UsageError
 from crosscard.placement import processes
-from crosscard.placement.console import Console
+from crosscard.placement.console import Console, View
 from crosscard.placement.plan import Plan
+from crosscard.placement.programs import require_program
 from crosscard.placement.supervisor import ORPHANED_STOP_SECONDS, Deadlines, Outcome, Supervisor
+from crosscard.placement.sweeper import Sweeper
 
 # What a supervisor may need past the stop deadline, to kill the roles and drain their output.
 _SUPERVISOR_SECONDS = 25.0
 _ECHO_SECONDS = 0.25
 
 
-def launch(plan: Plan, environ: Mapping[str, str], deadlines: Deadlines) -> Outcome:
+def launch(plan: Plan, environ: Mapping[str, str], deadlines: Deadlines, view: View | None = None) -> Outcome:
     """Run `plan` until a role ends or a signal comes. Call it from the main thread."""
-    _require_programs(plan, environ)
+    for name, role in plan.roles.items():
+        require_program(name, role.command, role.environment(environ))
+    with closing(Sweeper(plan.folder)) as sweeper:  # first, or we would adopt it
+        return _launch(plan, environ, deadlines, view, sweeper)
+
+
+def _launch(
+    plan: Plan, environ: Mapping[str, str], deadlines: Deadlines, view: View | None, sweeper: Sweeper
+) -> Outcome:
     bystanders = set(processes.descendants())
     processes.adopt_orphans()
     ours, theirs = multiprocessing.Pipe()
-    supervisor = multiprocessing.get_context("fork").Process(
-        target=_supervise, args=(plan, environ, deadlines, theirs, ours)
-    )
+
+    def supervise() -> None:
+        ours.close()  # so that the launcher's death reads as the end of the pipe
+        os.setsid()
+        outcome = Supervisor(plan, environ, deadlines, theirs, view, sweeper).run()
+        _remove_folder(plan)
+        sweeper.close()
+        with suppress(OSError):
+            theirs.send_bytes(msgspec.json.encode(outcome))
+
+    supervisor = multiprocessing.get_context("fork").Process(target=supervise)
 
     def tree() -> list[psutil.Process]:
         return [process for process in processes.descendants() if process not in bystanders]
@@ -58,17 +76,6 @@ def launch(plan: Plan, environ: Mapping[str, str], deadlines: Deadlines) -> Outc
             processes.stop_tree(tree, lambda: time.monotonic() < deadline)
             supervisor.join(1)
             _remove_folder(plan)
-
-
-def _require_programs(plan: Plan, environ: Mapping[str, str]) -> None:
-    """Find a mistyped trainer now, and not after the server has spent minutes loading."""
-    for name, role in plan.roles.items():
-        program = role.command[0]
-        if shutil.which(program, path=role.environment(environ).get("PATH", os.defpath)) is None:
-            raise UsageError(
-                f"Cannot start {name}: {program!r} is not an executable file, here or on PATH. Activate its "
-                "environment or give its full path; for a script, put its interpreter first."
-            )
 
 
 @contextmanager
@@ -98,7 +105,7 @@ def _forwarding_signals(supervisor: Connection) -> Iterator[list[float]]:
 def _await_outcome(pipe: Connection, supervisor: psutil.Process, signals: list[float], deadlines: Deadlines) -> Outcome:
     seconds_frozen = 0
     with suppress(EOFError, OSError):
-        while not signals or time.monotonic() < signals[0] + deadlines.stop + _SUPERVISOR_SECONDS:
+        while not signals or time.monotonic() < signals[0] + deadlines.interrupt + deadlines.stop + _SUPERVISOR_SECONDS:
             if pipe.poll(1):
                 return msgspec.json.decode(pipe.recv_bytes(), type=Outcome)
             seconds_frozen = seconds_frozen + 1 if supervisor.status() == psutil.STATUS_STOPPED else 0
@@ -106,17 +113,6 @@ def _await_outcome(pipe: Connection, supervisor: psutil.Process, signals: list[f
                 break
     Console().say("the supervisor process was killed or frozen; stopping")
     return Outcome(1)
-
-
-def _supervise(
-    plan: Plan, environ: Mapping[str, str], deadlines: Deadlines, launcher: Connection, other_end: Connection
-) -> None:
-    other_end.close()  # so that the launcher's death reads as the end of the pipe
-    os.setsid()
-    outcome = Supervisor(plan, environ, deadlines, launcher).run()
-    _remove_folder(plan)
-    with suppress(OSError):
-        launcher.send_bytes(msgspec.json.encode(outcome))
 
 
 def _remove_folder(plan: Plan) -> None:

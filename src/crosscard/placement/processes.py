@@ -21,7 +21,7 @@ def adopt_orphans() -> None:
 
 
 def end_with_parent() -> None:
-    """The last resort, for when the launcher and its supervisor are both killed at once."""
+    """Have the kernel end a role whose supervisor is killed."""
     _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM))
 
 
@@ -31,10 +31,10 @@ def descendants(pid: int | None = None) -> list[psutil.Process]:
         children = psutil.Process(pid).children(recursive=True)
     except psutil.NoSuchProcess:
         return []
-    return [process for process in children if _lives(process)]
+    return [process for process in children if lives(process)]
 
 
-def _lives(process: psutil.Process) -> bool:
+def lives(process: psutil.Process) -> bool:
     try:
         # A process whose main thread has gone looks like a zombie while its other threads still hold the card.
         return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1

@@ -1,6 +1,5 @@
 """Starts the roles in order, watches them, and stops them all when one ends."""
 
-import os
 import signal
 import subprocess
 import time
@@ -11,12 +10,16 @@ from typing import IO, cast
 import msgspec
 
 from crosscard.placement import processes
-from crosscard.placement.console import Console, Relay
+from crosscard.placement.console import Console, Relay, View
 from crosscard.placement.plan import Plan, RolePlan
 from crosscard.placement.request import TRAINER
+from crosscard.placement.server_log import last_words
+from crosscard.placement.stopping import Stopper
+from crosscard.placement.sweeper import Sweeper
 
 _TICK = 0.1
 _DRAIN_SECONDS = 10.0
+_LAST_CHANCE_SECONDS = 3.0
 # Once the launcher or the supervisor is killed, nobody waits for a clean shutdown, and the next run wants the cards.
 ORPHANED_STOP_SECONDS = 3.0
 
@@ -27,6 +30,8 @@ class Deadlines(msgspec.Struct, frozen=True):
     startup: float
     stop: float
     freeze: float
+    interrupt: float = 0
+    """For the trainer to end after Ctrl-C, where that is longer than `stop`."""
 
 
 class Outcome(msgspec.Struct, frozen=True):
@@ -79,12 +84,21 @@ class _Role:
 class Supervisor:
     """Runs a plan in this process, which must have no other children. `launcher` carries the user's signals."""
 
-    def __init__(self, plan: Plan, environ: Mapping[str, str], deadlines: Deadlines, launcher: Connection) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        environ: Mapping[str, str],
+        deadlines: Deadlines,
+        launcher: Connection,
+        view: View | None = None,
+        sweeper: Sweeper | None = None,
+    ) -> None:
         self._plan = plan
-        self._environ = environ
+        self._environ = {**environ, **(sweeper.mark if sweeper else {})}
+        self._sweeper = sweeper
         self._deadlines = deadlines
         self._launcher = launcher
-        self._console = Console()
+        self._console = Console(view)
         self._roles: list[_Role] = []
         self._signals: list[int] = []
         self._orphaned_at: float | None = None
@@ -101,22 +115,41 @@ class Supervisor:
                 self._watch()
         except _Ending as caught:
             ending = self._settle(caught)
-        self._console.say(f"{ending}; stopping")
+        failed = self._failed(ending)
+        if not failed:
+            self._console.say(f"{ending}; stopping")
         self._stop()
-        if ending.role is None:
-            return Outcome(ending.status)
-        self._console.say(str(ending))  # again, as the other roles' last words have buried it
-        return Outcome(ending.status, tuple(ending.role.relay.tail.copy()))
+        self._drain()
+        tails = {role.name: tuple(role.relay.tail.copy()) for role in failed}
+        for name, tail in tails.items():
+            if name != TRAINER and tail:
+                quoted = "".join(f"\n  | {line}" for line in last_words(tail))
+                self._console.say(f"the last lines of {name}:{quoted}", _DRAIN_SECONDS)
+        if failed:  # only now, or the other roles' last words would bury it
+            self._console.say(str(ending), _DRAIN_SECONDS)
+        return Outcome(ending.status, sum(tails.values(), ()))
+
+    def _failed(self, ending: _Ending) -> list[_Role]:
+        """The roles to blame. A trainer often notices that its server is broken before the server has exited."""
+        if ending.role is None or ending.role.name != TRAINER:
+            return [ending.role] if ending.role else []
+        broken = [role for role in self._roles if role.endpoint and not role.endpoint.healthy()]
+        return [*broken, ending.role]
 
     def _start(self) -> None:
-        for name, role in self._plan.roles.items():
+        for name in self._plan.roles:
             if name != TRAINER:
-                self._roles.append(_Role(name, role, self._environ, self._console))
+                self._start_role(name)
         deadline = time.monotonic() + self._deadlines.startup
         for server in self._roles:
             self._await_health(server, deadline)
-        if trainer := self._plan.roles.get(TRAINER):
-            self._roles.append(_Role(TRAINER, trainer, self._environ, self._console))
+        if TRAINER in self._plan.roles:
+            self._start_role(TRAINER)
+
+    def _start_role(self, name: str) -> None:
+        self._roles.append(_Role(name, self._plan.roles[name], self._environ, self._console))
+        if self._sweeper:
+            self._sweeper.watch(self._roles[-1].process.pid)
 
     def _await_health(self, server: _Role, deadline: float) -> None:
         if server.endpoint is None:
@@ -186,18 +219,21 @@ class Supervisor:
         return time.monotonic() < deadline and self._signals.count(signal.SIGINT) < 2
 
     def _stop(self) -> None:
-        deadline = time.monotonic() + self._deadlines.stop
+        stopper = Stopper({role.process.pid: role.name for role in self._roles}, self._console, self._patient)
+        seconds = self._deadlines.stop
         if signal.SIGINT in self._signals:
-            # Ctrl-C reaches the roles as it would in a terminal, so that their `finally` blocks run.
-            for role in self._roles:
-                if role.process.poll() is None:
-                    os.killpg(role.process.pid, signal.SIGINT)
-            halfway = deadline - self._deadlines.stop / 2
-            while any(role.process.poll() is None for role in self._roles) and self._patient(halfway):
-                time.sleep(_TICK)
-        if left := processes.stop_tree(processes.descendants, lambda: self._patient(deadline)):
-            self._console.say(f"processes {left} outlived SIGKILL, so they are stuck in a driver; see dmesg")
+            started = time.monotonic()
+            stopper.interrupt(max(self._deadlines.interrupt, seconds), seconds)
+            seconds = max(seconds - int(time.monotonic() - started), min(seconds, _LAST_CHANCE_SECONDS))
+        stopper.terminate(seconds)
         processes.reap_orphans(keep=())
-        drained = time.monotonic() + _DRAIN_SECONDS
+
+    def _drain(self) -> None:
+        """Wait for the roles' last output, for as long as its reader keeps taking it."""
+        started = time.monotonic()
         for role in self._roles:
-            role.relay.join(max(0, drained - time.monotonic()))
+            while role.relay.is_alive():
+                if time.monotonic() > max(started, self._console.out.written_at) + _DRAIN_SECONDS:
+                    self._console.say(f"gave up on the last output of {role.name} after {_DRAIN_SECONDS:g} s")
+                    return
+                role.relay.join(_TICK)

@@ -11,9 +11,9 @@ import msgspec
 from crosscard.placement.vllm_command import is_python
 
 _QUERY_SECONDS = 60
-_RUNNERS = ("uv", "conda", "mamba", "micromamba", "poetry", "pdm", "pixi", "pipenv", "hatch")
+RUNNERS = ("uv", "conda", "mamba", "micromamba", "poetry", "pdm", "pixi", "pipenv", "hatch")
 # Prefixes that leave PATH as it is. Behind any other, such as docker or ssh, the program is not ours to find.
-_TRANSPARENT = ("nice", "ionice", "numactl", "taskset", "stdbuf", "nohup", "timeout", "time")
+TRANSPARENT = ("nice", "ionice", "numactl", "taskset", "stdbuf", "nohup", "timeout", "time")
 # Imports nothing of vLLM's, which takes seconds and touches the cards.
 _QUERY = r"""
 import importlib.metadata as metadata, importlib.util, ast, json, pathlib, re
@@ -48,9 +48,9 @@ def find_vllm(argv: Sequence[str], program: int, environ: Mapping[str, str], use
     """
     prefix, name = argv[:program], argv[program]
     python: list[str] | None = None
-    if not prefix or os.path.basename(prefix[0]) in _TRANSPARENT:
+    if not prefix or os.path.basename(prefix[0]) in TRANSPARENT:
         python = find_interpreter(name, environ)
-    elif use_runner and os.path.basename(prefix[0]) in _RUNNERS and "run" in prefix:
+    elif use_runner and os.path.basename(prefix[0]) in RUNNERS and "run" in prefix:
         python = [*prefix, name if is_python(name) else "python"]
     if python is None:
         return None
