@@ -18,7 +18,7 @@ from crosscard.errors import (
 if TYPE_CHECKING:
     from crosscard.integrations.trl import enable_trl
     from crosscard.integrations.vllm.client import VLLMSync
-    from crosscard.sync.manifest import TensorSpec
+    from crosscard.sync.format.manifest import TensorSpec
     from crosscard.sync.receiver import Receiver
     from crosscard.sync.report import Report
     from crosscard.sync.sender import Sender
@@ -47,7 +47,7 @@ _HOMES = {
     "Receiver": "sync.receiver",
     "Report": "sync.report",
     "Sender": "sync.sender",
-    "TensorSpec": "sync.manifest",
+    "TensorSpec": "sync.format.manifest",
     "VLLMSync": "integrations.vllm.client",
     "enable_trl": "integrations.trl",
 }

@@ -2,7 +2,7 @@
 
 import torch
 
-from crosscard.sync.codec.staging import INTEGERS
+from crosscard.sync.codec.tensor_bytes import INTEGERS
 from tests.sync.pairs import noise
 
 # Every dtype but the quantised ones, which have no plain tensors.

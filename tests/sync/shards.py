@@ -2,8 +2,8 @@
 
 import torch
 
-from crosscard.sync.route import Route
-from crosscard.sync.target import Target
+from crosscard.sync.format.route import Route
+from crosscard.sync.receiver.target import Target
 
 SHAPES = {"q": (96, 200), "k": (32, 200), "out": (200, 96), "conv": (200, 64), "norm": (200,)}
 

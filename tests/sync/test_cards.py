@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from crosscard.sync.codec import kernel_fault
-from crosscard.sync.transports import bridge
-from crosscard.sync.transports.pinning import pin
-from crosscard.sync.transports.ring import RING_BYTES
+from crosscard.sync.transport import bridge
+from crosscard.sync.transport.pinning import pin
+from crosscard.sync.transport.ring import RING_BYTES
 from tests.sync.pairs import Pair, assert_same, model, noise, nudge
 
 pytestmark = pytest.mark.gpu

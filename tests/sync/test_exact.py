@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from crosscard import ChecksumError, MismatchError
-from crosscard.sync.source import manifest_of
+from crosscard.sync.weights import manifest_of
 from tests.sync.cases import DTYPES, change, random_weights
 from tests.sync.pairs import Pair, assert_same, model, noise, nudge
 from tests.sync.shards import SHAPES, Loader, Shard

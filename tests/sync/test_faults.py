@@ -16,9 +16,9 @@ import pytest
 import torch
 
 from crosscard import CrosscardError, DeadlineError, PeerLostError, Receiver, ResourceError, Sender, UsageError
-from crosscard.sync.frames import SLOTS
-from crosscard.sync.messages import Failure
-from crosscard.sync.outlet import Outlet
+from crosscard.sync.control.messages import Failure
+from crosscard.sync.format.frames import SLOTS
+from crosscard.sync.sender.outlet import Outlet
 from tests.sync.pairs import Pair, assert_same, model, noise, nudge
 from tests.sync.shards import Loader
 from tests.sync.wire import connect, hello

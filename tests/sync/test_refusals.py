@@ -11,13 +11,13 @@ import torch
 
 from crosscard import MismatchError, ProtocolError, Receiver, ResourceError, Sender, UsageError
 from crosscard.sync import host_memory
-from crosscard.sync.channel import MAX_MESSAGE
-from crosscard.sync.frames import SLOTS
-from crosscard.sync.image import BLOCK
-from crosscard.sync.manifest import MAX_TENSORS, parse_manifest
-from crosscard.sync.messages import PROTOCOL, Accept, Begin, Entries, Frame, Offer, Ready, Welcome, rows_of
-from crosscard.sync.source import manifest_of
-from crosscard.sync.transports.ring import create_ring, map_ring
+from crosscard.sync.control.channel import MAX_MESSAGE
+from crosscard.sync.control.messages import PROTOCOL, Accept, Begin, Entries, Frame, Offer, Ready, Welcome, rows_of
+from crosscard.sync.format.frames import SLOTS
+from crosscard.sync.format.image import BLOCK
+from crosscard.sync.format.manifest import MAX_TENSORS, parse_manifest
+from crosscard.sync.transport.ring import create_ring, map_ring
+from crosscard.sync.weights import manifest_of
 from tests.ports import free_port
 from tests.sync.pairs import Pair, assert_same, model, noise, nudge
 from tests.sync.wire import HandSender, connect, header
@@ -68,7 +68,7 @@ def test_one_receiver_that_does_not_fit_protects_the_other(address):
 
 
 def test_a_name_twice(address, monkeypatch):
-    monkeypatch.setattr("crosscard.sync.receiver.GRACE", 0.2)
+    monkeypatch.setattr("crosscard.sync.receiver.receiver.GRACE", 0.2)
     held, weights = model(seed=50), model()
     twice = [*weights.items(), ("q", weights["q"])]
     with Pair(address, held) as pair:

@@ -1,7 +1,61 @@
 """Where the released names of `crosscard.sync` are today. This package's docstring describes the tables."""
 
-MODULES: dict[str, str] = {}
+MODULES: dict[str, str] = {
+    "crosscard.sync.address": "crosscard.sync.control.address",
+    "crosscard.sync.audit": "crosscard.sync.sender.audit",
+    "crosscard.sync.channel": "crosscard.sync.control.channel",
+    "crosscard.sync.checksum": "crosscard.sync.format.checksum",
+    "crosscard.sync.codec.assembler": "crosscard.sync.receiver.assembler",
+    "crosscard.sync.codec.base": "crosscard.sync.codec.interface",
+    "crosscard.sync.codec.card_totals": "crosscard.sync.codec.triton.totals",
+    "crosscard.sync.codec.finder": "crosscard.sync.codec.cpu.finder",
+    "crosscard.sync.codec.fused_encoder": "crosscard.sync.codec.triton.encoder",
+    "crosscard.sync.codec.fused_writer": "crosscard.sync.codec.triton.writer",
+    "crosscard.sync.codec.host_encoder": "crosscard.sync.codec.cpu.costs",
+    "crosscard.sync.codec.kernels": "crosscard.sync.codec.triton.kernels",
+    "crosscard.sync.codec.staging": "crosscard.sync.codec.tensor_bytes",
+    "crosscard.sync.codec.summer": "crosscard.sync.codec.cpu.summer",
+    "crosscard.sync.codec.torch_encoder": "crosscard.sync.codec.cpu.encoder",
+    "crosscard.sync.codec.torch_writer": "crosscard.sync.codec.cpu.writer",
+    "crosscard.sync.codec.trial": "crosscard.sync.codec.triton.trial",
+    "crosscard.sync.dialer": "crosscard.sync.control.dialer",
+    "crosscard.sync.endpoint": "crosscard.sync.side",
+    "crosscard.sync.frames": "crosscard.sync.format.frames",
+    "crosscard.sync.held": "crosscard.sync.receiver.held",
+    "crosscard.sync.image": "crosscard.sync.format.image",
+    "crosscard.sync.inlet": "crosscard.sync.receiver.inlet",
+    "crosscard.sync.listener": "crosscard.sync.control.listener",
+    "crosscard.sync.manifest": "crosscard.sync.format.manifest",
+    "crosscard.sync.messages": "crosscard.sync.control.messages",
+    "crosscard.sync.outlet": "crosscard.sync.sender.outlet",
+    "crosscard.sync.packing": "crosscard.sync.format.packing",
+    "crosscard.sync.peers": "crosscard.sync.sender.peers",
+    "crosscard.sync.publisher": "crosscard.sync.sender.publisher",
+    "crosscard.sync.region": "crosscard.sync.format.region",
+    "crosscard.sync.route": "crosscard.sync.format.route",
+    "crosscard.sync.sharded": "crosscard.sync.sender.sharded",
+    "crosscard.sync.snapshot": "crosscard.sync.sender.snapshot",
+    "crosscard.sync.source": "crosscard.sync.sender.source",
+    "crosscard.sync.subscriber": "crosscard.sync.receiver.subscriber",
+    "crosscard.sync.target": "crosscard.sync.receiver.target",
+    "crosscard.sync.transports": "crosscard.sync.transport",
+    "crosscard.sync.transports.bridge": "crosscard.sync.transport.bridge",
+    "crosscard.sync.transports.choice": "crosscard.sync.transport.choice",
+    "crosscard.sync.transports.collective": "crosscard.sync.transport.group",
+    "crosscard.sync.transports.pinning": "crosscard.sync.transport.pinning",
+    "crosscard.sync.transports.ring": "crosscard.sync.transport.ring",
+    "crosscard.sync.waiting": "crosscard.sync.control.waiting",
+}
 
-NAMES: dict[str, dict[str, str]] = {}
+NAMES: dict[str, dict[str, str]] = {
+    "crosscard.sync.sharded": {"is_sharded": "crosscard.sync.weights:is_sharded"},
+    "crosscard.sync.source": {
+        "Held": "crosscard.sync.weights:Held",
+        "Survey": "crosscard.sync.weights:Survey",
+        "device_of": "crosscard.sync.weights:device_of",
+        "manifest_of": "crosscard.sync.weights:manifest_of",
+        "tensors_of": "crosscard.sync.weights:tensors_of",
+    },
+}
 
 MEMBERS: dict[str, dict[str, str]] = {}

@@ -7,12 +7,12 @@ from typing import Literal
 
 import torch
 
-from crosscard.sync.codec.base import Encoder, Writer
-from crosscard.sync.codec.host_encoder import DenseEncoder, HostEncoder
+from crosscard.sync.codec.cpu.costs import DenseEncoder, HostEncoder
+from crosscard.sync.codec.cpu.writer import TorchWriter
+from crosscard.sync.codec.interface import Encoder, Writer
 from crosscard.sync.codec.placed import Placed
-from crosscard.sync.codec.torch_writer import TorchWriter
 from crosscard.sync.device import Device
-from crosscard.sync.image import Image
+from crosscard.sync.format.image import Image
 
 log = logging.getLogger("crosscard")
 
@@ -21,7 +21,7 @@ log = logging.getLogger("crosscard")
 def kernel_fault(where: torch.device, side: Literal["sender", "receiver"]) -> str | None:
     """Why this side cannot use the kernels on `where`. The first call compiles and tries them."""
     try:
-        from crosscard.sync.codec import trial
+        from crosscard.sync.codec.triton import trial
 
         if (trial.encoder_agrees if side == "sender" else trial.writer_agrees)(Device(where)):
             return None
@@ -40,7 +40,7 @@ def make_encoder(image: Image, device: Device) -> Encoder:
         return HostEncoder(image, device)
     if fault := kernel_fault(device.where, "sender"):
         return DenseEncoder(image, device, fault)
-    from crosscard.sync.codec.fused_encoder import FusedEncoder
+    from crosscard.sync.codec.triton.encoder import FusedEncoder
 
     return FusedEncoder(image, device)
 
@@ -52,6 +52,6 @@ def make_writer(image: Image, regions: Sequence[Placed], device: Device) -> Writ
         return TorchWriter(image, regions, device, None)
     if fault := kernel_fault(device.where, "receiver"):
         return TorchWriter(image, regions, device, fault)
-    from crosscard.sync.codec.fused_writer import FusedWriter
+    from crosscard.sync.codec.triton.writer import FusedWriter
 
     return FusedWriter(regions, device)

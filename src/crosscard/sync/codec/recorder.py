@@ -2,10 +2,10 @@
 
 import torch
 
+from crosscard.sync.control.messages import Frame
+from crosscard.sync.control.waiting import Waiter
 from crosscard.sync.device import Device, Mark, reached
-from crosscard.sync.frames import SLOT_BYTES
-from crosscard.sync.messages import Frame
-from crosscard.sync.waiting import Waiter
+from crosscard.sync.format.frames import SLOT_BYTES
 
 
 class Recorder:

@@ -1,0 +1,94 @@
+"""The two halves of a codec: an encoder turns tensors into frames, and a writer turns frames into weights."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+import torch
+
+from crosscard.sync.control.messages import Frame, Holding
+from crosscard.sync.device import Device, Mark
+from crosscard.sync.format.checksum import Totals
+from crosscard.sync.format.image import Image
+
+MAX_SHARE = 0.4
+"""Past this share of changed words, a delta's 4 bytes a change save too little against 2 bytes a word."""
+
+
+class Sink(Protocol):
+    """Where an encoder's frames go; see `Outlet`."""
+
+    @property
+    def buffers(self) -> Sequence[torch.Tensor]: ...
+    def acquire(self) -> int: ...
+    def give_back(self, slot: int) -> None: ...
+    def ship(self, frame: Frame, encoded: Mark) -> None: ...
+    def wait(self, mark: Mark) -> None: ...
+
+
+class Job(NamedTuple):
+    snapshot: torch.Tensor | None = None
+    """Brought up to date with whatever is sent."""
+    compare: bool = False
+    xor: bool = False
+    checksum: bool = True
+    limit: float = MAX_SHARE
+    """The share of changed words above which a part goes dense."""
+    packed: bool = False
+    """Deltas are packed on their way, which is slow enough to want more and smaller frames to overlap."""
+    repair: bool = False
+    """Some entries of the last version again, which says nothing of how much a version changes."""
+
+    @property
+    def kind(self) -> Literal["delta", "xor"]:
+        return "xor" if self.xor else "delta"
+
+
+@dataclass
+class Tally:
+    changes: int = 0
+    deltas: int = 0
+    """Frames that were not dense."""
+
+
+class Encoder(ABC):
+    def __init__(self, image: Image, device: Device) -> None:
+        self.image, self.device = image, device
+
+    @abstractmethod
+    def encode(self, entries: Iterable[tuple[int, torch.Tensor]], sink: Sink, job: Job) -> Tally:
+        """Ship these entries, reading each tensor before asking for the next."""
+
+    def encode_resident(self, tensors: Mapping[str, torch.Tensor], places: object, sink: Sink, job: Job) -> Tally:
+        """Ship every entry from tensors that stay put. `places` is the same object for as long as none has moved."""
+        return self.encode(enumerate(tensors[entry.name] for entry in self.image.entries), sink, job)
+
+    @abstractmethod
+    def totals(self, sink: Sink) -> Totals:
+        """Each entry's checksum."""
+
+    def objection(self, link: float | None, forced: bool, filled: bool) -> str | None:
+        """Why not to look for changes. `link` is the slowest collective's speed, if any receiver uses one."""
+        return None
+
+    def break_even(self, link: float | None) -> float:
+        """The share of changed words above which a part that has been compared is cheaper dense."""
+        # On a card a change costs its bytes alone: the kernels outrun any link, and overlap with it.
+        return MAX_SHARE
+
+
+class Writer(ABC):
+    holding: Holding
+
+    @abstractmethod
+    def write(self, frame: Frame, payload: torch.Tensor, measure: bool) -> None:
+        """Apply a frame, and if asked, `measure` its blocks."""
+
+    @abstractmethod
+    def measure(self, first: int, blocks: int) -> None:
+        """Read these blocks' checksums from the live weights."""
+
+    @abstractmethod
+    def totals(self, wait: Callable[[Mark], None]) -> Totals:
+        """Each region's checksum, once every write is done."""

@@ -1,0 +1,1 @@
+"""The codec in Triton kernels, for CUDA and XPU."""

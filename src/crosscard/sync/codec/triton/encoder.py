@@ -1,0 +1,215 @@
+"""The encoder for cards: one launch covers many tensors, and several launches are in flight at once."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import cycle
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from crosscard.sync.codec.interface import Encoder, Job, Sink, Tally
+from crosscard.sync.codec.tensor_bytes import is_plain, stage
+from crosscard.sync.codec.triton import kernels
+from crosscard.sync.codec.triton.totals import CardTotals
+from crosscard.sync.control.messages import Frame
+from crosscard.sync.device import Device, Mark, reached
+from crosscard.sync.format.checksum import Totals
+from crosscard.sync.format.frames import MAX_DELTA_BLOCKS, SLOT_BLOCKS, delta_capacity, delta_size
+from crosscard.sync.format.image import BLOCK, WORDS, Image, blocks_in
+
+STAGE_BLOCKS = 16384
+_FLOAT4 = torch.float4_e2m1fn_x2  # which torch 2.9 cannot copy_
+_PARK_BYTES = 16 << 20
+_IN_FLIGHT = 3
+_CHANGES_A_FRAME = 2_500_000
+_CHANGES_A_PACKED_FRAME = 150_000
+
+
+class _Span(NamedTuple):
+    """A run of blocks, read from their tensors or from the staging buffer that starts at block `stage_first`."""
+
+    first: int
+    blocks: int
+    stage: torch.Tensor
+    stage_first: int = -1
+    counted: bool = False
+
+    def cut(self, blocks: int) -> Iterator["_Span"]:
+        for start in range(0, self.blocks, blocks):
+            yield self._replace(first=self.first + start, blocks=min(blocks, self.blocks - start))
+
+
+class _Launch(NamedTuple):
+    span: _Span
+    slot: int
+    capacity: int
+    changes: torch.Tensor
+    counted: Mark
+
+
+class FusedEncoder(Encoder):
+    def __init__(self, image: Image, device: Device) -> None:
+        super().__init__(image, device)
+        self._owners = device.table(np.repeat(np.arange(len(image.entries), dtype=np.int32), np.diff(image.starts)))
+        self._entries = self._entry_table([0] * len(image.entries))
+        self._totals = CardTotals(image.starts, device)
+        # For each launch in flight, its count of changes on the card and a copy on the host.
+        self._counters = cycle(
+            [(device.empty(1, torch.int32), device.host_empty(1, torch.int32)) for _ in range(_IN_FLIGHT)]
+        )
+        self._nothing = device.empty(16)
+        self._stages: deque[torch.Tensor] = deque()
+        self._stage_views: dict[tuple[int, int, int], torch.Tensor] = {}
+        self._places: object = None
+        self._parked: list[tuple[int, torch.Tensor]] | None = None
+        self._usual_share = self._share = 0.1
+        self._todo: deque[_Span] = deque()
+        self._launches: deque[_Launch] = deque()
+
+    def encode_resident(self, tensors: Mapping[str, torch.Tensor], places: object, sink: Sink, job: Job) -> Tally:
+        if places is not self._places:
+            self._places, self._parked = places, self._point_at(tensors)
+        if self._parked is None:
+            return super().encode_resident(tensors, places, sink, job)
+        for index, spot in self._parked:
+            entry = self.image.entries[index]
+            stage(spot, tensors[entry.name], entry.dtype, 0)
+        return self._run([_Span(0, self.image.blocks, self._nothing)], sink, job)
+
+    def encode(self, entries: Iterable[tuple[int, torch.Tensor]], sink: Sink, job: Job) -> Tally:
+        # A delta launch may be followed by a dense or a second one, so its stage must last while the next is filled.
+        while len(self._stages) < 1 + job.compare:
+            self._stages.append(self.device.empty(min(STAGE_BLOCKS, self.image.blocks) * BLOCK))
+        return self._run(self._staged(entries), sink, job)
+
+    def totals(self, sink: Sink) -> Totals:
+        return self._totals.read(sink.wait)
+
+    def _entry_table(self, addresses: list[int]) -> torch.Tensor:
+        rows = list(zip(addresses, self.image.starts, self.image.sizes, strict=False))
+        return self.device.table(np.array(rows, dtype=np.uint64))
+
+    def _point_at(self, tensors: Mapping[str, torch.Tensor]) -> list[tuple[int, torch.Tensor]] | None:
+        """Aim the kernels at the tensors themselves, but for a few small ones that need a copy. None if too many do."""
+        addresses, awkward = [], []
+        for index, (entry, size) in enumerate(zip(self.image.entries, self.image.sizes, strict=True)):
+            tensor = tensors[entry.name]
+            addresses.append(tensor.data_ptr())
+            if size and (size % 16 or addresses[-1] % 16 or not is_plain(tensor, entry.dtype, self.device.where)):
+                awkward.append(index)
+        if sum(self.image.sizes[index] for index in awkward) > _PARK_BYTES:
+            return None
+        parked = [(index, self.device.empty(-(-self.image.sizes[index] // 16) * 16)) for index in awkward]
+        for index, spot in parked:
+            addresses[index] = spot.data_ptr()
+        self._entries = self._entry_table(addresses)
+        return parked
+
+    def _staged(self, entries: Iterable[tuple[int, torch.Tensor]]) -> Iterator[_Span]:
+        """Copy tensors into a stage as they come, and yield it when it is full or the image's order breaks."""
+        first = filled = 0
+        for index, tensor in entries:
+            block, end = self.image.starts[index : index + 2]
+            while block < end:
+                if filled and (first + filled != block or filled == STAGE_BLOCKS):
+                    yield _Span(first, filled, self._stages[0], first)
+                    self._stages.rotate()
+                    filled = 0
+                first = first if filled else block
+                blocks = min(end - block, STAGE_BLOCKS - filled)
+                self._stage(index, tensor, filled * BLOCK, (block - self.image.starts[index]) * BLOCK, blocks)
+                filled += blocks
+                block += blocks
+            del tensor  # the stream may need this memory for its next tensor
+        if filled:
+            yield _Span(first, filled, self._stages[0], first)
+
+    def _stage(self, index: int, tensor: torch.Tensor, at: int, start: int, blocks: int) -> None:
+        entry, size, buffer = self.image.entries[index], self.image.sizes[index], self._stages[0]
+        if blocks < blocks_in(size) or size % 16 or not tensor.is_contiguous() or entry.dtype == _FLOAT4:
+            end = min(blocks * BLOCK, -(-(size - start) // 16) * 16)
+            stage(buffer[at : at + end], tensor, entry.dtype, start)
+            return
+        # Making a view costs as much as launching the copy, and a stream repeats its order.
+        key = index, at, id(buffer)
+        if key not in self._stage_views:
+            if len(self._stage_views) > 4 * len(self.image.entries):
+                self._stage_views.clear()
+            with torch.inference_mode(False):
+                self._stage_views[key] = buffer[at : at + size].view(entry.dtype).view(entry.shape)
+        self._stage_views[key].copy_(tensor.detach())
+
+    def _run(self, spans: Iterable[_Span], sink: Sink, job: Job) -> Tally:
+        tally = Tally()
+        self._todo.clear()
+        self._launches.clear()
+        self._share = self._usual_share
+        for span in spans:
+            if job.compare:
+                self._todo.append(span)
+                self._advance(sink, job, tally, busy=span.stage)
+            else:
+                self._send_dense(span, sink, job)
+        self._totals.start()  # every block has been summed, whatever remains to be sent
+        if job.compare:
+            self._advance(sink, job, tally, busy=None)
+            self._usual_share = tally.changes / max(self.image.words, 1)
+        return tally
+
+    def _advance(self, sink: Sink, job: Job, tally: Tally, busy: torch.Tensor | None) -> None:
+        """Launch all that waits, and settle every launch but those that read the stage `busy`."""
+        todo, launches = self._todo, self._launches
+        while todo or any(launch.span.stage is not busy for launch in launches):
+            if todo and len(launches) < _IN_FLIGHT and not (launches and reached(launches[0].counted)):
+                self._launch(todo.popleft(), sink, job)
+            else:
+                self._settle(launches.popleft(), sink, job, tally)
+
+    def _launch(self, span: _Span, sink: Sink, job: Job) -> None:
+        # Where dense frames are likely, only count: a long span then costs one launch, and lists nothing in vain.
+        only_count = self._share > job.limit and not span.counted
+        fitting = int((_CHANGES_A_PACKED_FRAME if job.packed else _CHANGES_A_FRAME) / (self._share * WORDS + 1e-9))
+        blocks = 8 * SLOT_BLOCKS if only_count else max(SLOT_BLOCKS, min(fitting, MAX_DELTA_BLOCKS))
+        if blocks < span.blocks:
+            self._todo.appendleft(span._replace(first=span.first + blocks, blocks=span.blocks - blocks))
+            span = span._replace(blocks=blocks)
+        slot, capacity = sink.acquire(), 0 if only_count else delta_capacity(span.blocks)
+        counter, count = next(self._counters)
+        counter.zero_()
+        arguments = self._arguments(span, sink, job, slot)
+        kernels.encode[(span.blocks,)](*arguments, counter, capacity, int(job.xor))
+        with self.device.beside(self.device.mark(), "counts"):
+            count.copy_(counter, non_blocking=True)
+            self._launches.append(_Launch(span, slot, capacity, count, self.device.mark()))
+
+    def _settle(self, launch: _Launch, sink: Sink, job: Job, tally: Tally) -> None:
+        sink.wait(launch.counted)
+        span, slot, capacity, count = launch.span, launch.slot, launch.capacity, int(launch.changes)
+        share = count / (span.blocks * WORDS)
+        self._share = max(share, min(self._usual_share, job.limit))
+        tally.changes += 0 if span.counted else count
+        if share > job.limit:
+            sink.give_back(slot)
+            self._send_dense(span, sink, job)
+            return
+        if count and not capacity:
+            sink.give_back(slot)
+        else:
+            sink.ship(
+                Frame(slot, job.kind, span.first, span.blocks, delta_size(span.blocks, min(count, capacity))), None
+            )
+            tally.deltas += 1
+        if count > capacity:  # the blocks that found no room still differ from the snapshot
+            self._todo.appendleft(span._replace(counted=True))
+
+    def _send_dense(self, span: _Span, sink: Sink, job: Job) -> None:
+        for part in span.cut(SLOT_BLOCKS):
+            slot = sink.acquire()
+            kernels.gather[(part.blocks,)](*self._arguments(part, sink, job, slot), int(job.snapshot is not None))
+            sink.ship(Frame(slot, "dense", part.first, part.blocks, part.blocks * BLOCK), self.device.mark())
+
+    def _arguments(self, span: _Span, sink: Sink, job: Job, slot: int) -> tuple[torch.Tensor | int, ...]:
+        snapshot = self._nothing if job.snapshot is None else job.snapshot
+        source = self._entries, self._owners, span.stage, span.stage_first
+        return *source, snapshot, self._totals.sums, sink.buffers[slot], span.first

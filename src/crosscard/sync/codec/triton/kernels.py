@@ -1,0 +1,198 @@
+# mypy: ignore-errors
+# Triton compiles these signatures itself, and takes no annotation but `tl.constexpr`.
+"""Triton kernels for CUDA and XPU. Each program handles one block of the image; `frames` gives the formats."""
+
+import triton
+import triton.language as tl
+
+from crosscard.sync.format import checksum, image
+
+BLOCK = tl.constexpr(image.BLOCK)
+WORDS = tl.constexpr(image.WORDS)
+LANES = tl.constexpr(image.LANES)
+LANE_MIX = tl.constexpr(checksum.LANE_MIX)
+BLOCK_MIX = tl.constexpr(checksum.BLOCK_MIX)
+ROW = tl.constexpr(16)
+"""Lanes whose changed words fit one 32-bit mask."""
+REGION_FIELDS = tl.constexpr(4)
+"""A region's row is its address, image offset, run and sum index, then size and both strides for each dim."""
+
+
+@triton.jit
+def _lane_keys(lane):
+    mixed = (lane * 2 + 1).to(tl.uint32) * tl.full([], LANE_MIX, tl.uint32)
+    return ((mixed ^ (mixed >> 15)) | 1).to(tl.uint64)
+
+
+@triton.jit
+def _store_sum(sums, terms, block):
+    mixed = (block * 2 + 1).to(tl.uint64) * tl.full([], BLOCK_MIX, tl.uint64)
+    tl.store(sums, (tl.sum(terms) * ((mixed ^ (mixed >> 31)) | 1)).to(tl.int64, bitcast=True))
+
+
+@triton.jit
+def _lanes_at(address):
+    return tl.multiple_of(address.to(tl.pointer_type(tl.uint32)), 16)
+
+
+@triton.jit
+def _read_source(entries, owners, stage, stage_first, block, lane):
+    """A block's address and lanes: in its tensor, or, unless `stage_first` is negative, in the staging buffer."""
+    entry = entries + 3 * tl.load(owners + block)
+    offset = (block - tl.load(entry + 1)) * BLOCK
+    quads = (tl.minimum(tl.load(entry + 2) - offset, BLOCK).to(tl.int32) + 15) // 16
+    staged = stage.to(tl.int64) + (block - stage_first).to(tl.int64) * BLOCK
+    address = tl.where(stage_first < 0, tl.load(entry) + offset, staged)
+    return address, tl.load(_lanes_at(address) + lane, mask=lane < quads * 4, other=0)
+
+
+@triton.jit(do_not_specialize=["stage_first", "first", "keep"])
+def gather(entries, owners, stage, stage_first, snapshot, sums, out, first, keep):
+    """Make a dense payload, sum it, and if `keep`, put it in the snapshot."""
+    program = tl.program_id(0)
+    block = first + program
+    lane = tl.arange(0, LANES)
+    _, new = _read_source(entries, owners, stage, stage_first, block, lane)
+    tl.store(out.to(tl.pointer_type(tl.uint32)) + program * LANES + lane, new)
+    if keep != 0:
+        tl.store(snapshot.to(tl.pointer_type(tl.uint32)) + block.to(tl.int64) * LANES + lane, new)
+    _store_sum(sums + block, new.to(tl.uint64) * _lane_keys(lane), block)
+
+
+@triton.jit
+def _count_bits(x):
+    x = x - ((x >> 1) & 0x55555555)
+    x = (x & 0x33333333) + ((x >> 2) & 0x33333333)
+    return ((((x + (x >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
+
+
+@triton.jit(do_not_specialize=["stage_first", "first", "capacity", "xor"])
+def encode(entries, owners, stage, stage_first, snapshot, sums, out, first, counter, capacity, xor):
+    """Make a delta payload in one pass. A block that finds no room is counted, but neither sent nor kept."""
+    program = tl.program_id(0)
+    block = first + program
+    row, column = tl.arange(0, LANES // ROW), tl.arange(0, ROW)
+    lane = row[:, None] * ROW + column[None, :]
+    kept = snapshot + block.to(tl.int64) * BLOCK
+    old = tl.load(kept.to(tl.pointer_type(tl.uint32)) + lane)
+    address, new = _read_source(entries, owners, stage, stage_first, block, lane)
+    _store_sum(sums + block, new.to(tl.uint64) * _lane_keys(lane), block)
+
+    # From here on the work follows the changes, not the words: each row hands over one change a round.
+    differs = new ^ old
+    bits = tl.minimum(differs & 0xFFFF, 1) | (tl.minimum(differs >> 16, 1) << 1)
+    masks = tl.sum(bits << (2 * column[None, :]).to(tl.uint32), 1)
+    counts = _count_bits(masks)
+    count = tl.sum(counts)
+    start = tl.atomic_add(counter, count, sem="relaxed")
+    fits = start + count <= capacity
+    payload = out.to(tl.pointer_type(tl.int32))
+    tl.store(payload + 2 * program, start)
+    tl.store(payload + 2 * program + 1, tl.where(fits, count, 0))
+    rounds = tl.where(fits, tl.max(counts), 0)
+    at = 2 * tl.num_programs(0) + start + tl.cumsum(counts, 0) - counts
+    new_words, old_words = address.to(tl.pointer_type(tl.uint16)), kept.to(tl.pointer_type(tl.uint16))
+    while rounds > 0:
+        live = masks != 0
+        lowest = masks ^ (masks & (masks - 1))
+        word = row * (2 * ROW) + (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
+        value = tl.load(new_words + word, mask=live, other=0)
+        before = tl.load(old_words + word, mask=tl.where(live, xor, 0) != 0, other=0)
+        tl.store(payload + at, (word << 16) | (value ^ before).to(tl.int32), mask=live)
+        tl.store(old_words + word, value, mask=live)
+        masks ^= lowest
+        at += 1
+        rounds -= 1
+
+
+@triton.jit
+def _read_item(regions, items, first_item, DIMS: tl.constexpr):
+    """An item is one block of one region: the region's row, the block, and the block's byte offset in the region."""
+    item = items + 2 * (first_item + tl.program_id(0)).to(tl.int64)
+    region, block = regions + (REGION_FIELDS + 3 * DIMS) * tl.load(item), tl.load(item + 1)
+    return region, block, block.to(tl.int64) * BLOCK - tl.load(region + 1)
+
+
+@triton.jit
+def _linear(region, offset, lane):
+    """Pointers to a block's lanes in a region that is one aligned run, and which of them it holds."""
+    low = tl.maximum(-offset, 0).to(tl.int32) // 16
+    high = tl.minimum(tl.load(region + 2) - offset, BLOCK).to(tl.int32) // 16
+    return _lanes_at(tl.load(region) + offset) + lane, (lane >= low * 4) & (lane < high * 4)
+
+
+@triton.jit
+def _strided(region, offset, index, DIMS: tl.constexpr, UNIT: tl.constexpr, INDEX: tl.constexpr):
+    """Pointers to the units at `index` of a block in any region, and which of them it holds."""
+    rest = (offset // UNIT).to(INDEX) + index
+    inside = rest >= 0
+    rest = tl.maximum(rest, 0)
+    place = tl.zeros_like(rest)
+    for dim in tl.static_range(DIMS):
+        fields = region + REGION_FIELDS + 3 * dim
+        stride = tl.load(fields + 1).to(INDEX)
+        step = rest // stride
+        rest -= step * stride
+        inside &= step < tl.load(fields).to(INDEX)
+        place += step * tl.load(fields + 2).to(INDEX)
+    inside &= rest < (tl.load(region + 2) // UNIT).to(INDEX)
+    return tl.load(region).to(tl.pointer_type(tl.uint16 if UNIT == 2 else tl.uint8)) + (place + rest), inside
+
+
+@triton.jit
+def _whole_block(region, offset, DIMS: tl.constexpr, UNIT: tl.constexpr, INDEX: tl.constexpr):
+    index = tl.arange(0, BLOCK // UNIT)
+    if UNIT == 4:
+        pointers, inside = _linear(region, offset, index)
+    else:
+        pointers, inside = _strided(region, offset, index, DIMS, UNIT, INDEX)
+    return index, pointers, inside
+
+
+@triton.jit(do_not_specialize=["first_item", "first"])
+def write_dense(
+    regions, items, first_item, payload, first, DIMS: tl.constexpr, UNIT: tl.constexpr, INDEX: tl.constexpr
+):
+    region, block, offset = _read_item(regions, items, first_item, DIMS)
+    index, pointers, inside = _whole_block(region, offset, DIMS, UNIT, INDEX)
+    tl.store(pointers, tl.load((payload + (block - first) * BLOCK).to(pointers.dtype) + index), mask=inside)
+
+
+@triton.jit(do_not_specialize=["first_item"])
+def measure(regions, items, first_item, sums, DIMS: tl.constexpr, UNIT: tl.constexpr, INDEX: tl.constexpr):
+    region, block, offset = _read_item(regions, items, first_item, DIMS)
+    index, pointers, inside = _whole_block(region, offset, DIMS, UNIT, INDEX)
+    values = tl.load(pointers, mask=inside, other=0).to(tl.uint32) << (index * UNIT % 4 * 8).to(tl.uint32)
+    _store_sum(sums + tl.load(region + 3) + block, values.to(tl.uint64) * _lane_keys(index * UNIT // 4), block)
+
+
+@triton.jit(do_not_specialize=["first_item", "first", "blocks", "changes", "xor"])
+def write_delta(
+    regions,
+    items,
+    first_item,
+    payload,
+    first,
+    blocks,
+    changes,
+    xor,
+    DIMS: tl.constexpr,
+    UNIT: tl.constexpr,
+    INDEX: tl.constexpr,
+    BATCH: tl.constexpr,
+):
+    region, block, offset = _read_item(regions, items, first_item, DIMS)
+    header = payload.to(tl.pointer_type(tl.int32))
+    # The header comes from a peer, so its range is clamped to the payload, and each place to the block.
+    at = tl.minimum(tl.maximum(tl.load(header + 2 * (block - first)), 0), changes)
+    end = at + tl.minimum(tl.load(header + 2 * (block - first) + 1), tl.minimum(changes - at, WORDS))
+    while at < end:
+        index = at + tl.arange(0, BATCH)
+        change = tl.load(header + 2 * blocks + index, mask=index < end, other=0)
+        word = (change >> 16) & (WORDS - 1)
+        for half in tl.static_range(2 // UNIT):
+            pointers, inside = _strided(region, offset, word * (2 // UNIT) + half, DIMS, UNIT, INDEX)
+            inside &= index < end
+            before = tl.load(pointers, mask=tl.where(inside, xor, 0) != 0, other=0)
+            tl.store(pointers, (change >> (8 * half)).to(before.dtype) ^ before, mask=inside)
+        at += BATCH

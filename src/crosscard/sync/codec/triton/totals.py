@@ -1,0 +1,31 @@
+"""Block checksums that kernels leave on a card, and their totals."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from crosscard.sync.device import Device, Mark
+from crosscard.sync.format.checksum import Totals
+
+
+class CardTotals:
+    def __init__(self, bounds: Sequence[int] | NDArray[np.int64], device: Device) -> None:
+        self._device = device
+        self.sums = device.empty(int(bounds[-1]) + 1, torch.int64).zero_()
+        ends = np.array(bounds, dtype=np.int64) - 1
+        self._first = ends < 0
+        self._ends = device.table(np.maximum(ends, 0))
+        self._host = device.host_empty(len(bounds), torch.int64)
+        self._done: Mark = None
+
+    def start(self) -> None:
+        """Queue the totalling behind the kernels launched so far."""
+        self._host.copy_(self.sums.cumsum(0).index_select(0, self._ends), non_blocking=True)
+        self._done = self._device.mark()
+
+    def read(self, wait: Callable[[Mark], None]) -> Totals:
+        """The total between each bound and the next."""
+        wait(self._done)
+        return np.diff(np.where(self._first, 0, self._host.numpy())).view(np.uint64)

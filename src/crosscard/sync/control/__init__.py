@@ -1,0 +1,1 @@
+"""How the two sides find, trust and talk to each other, always against a deadline."""

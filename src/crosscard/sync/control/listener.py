@@ -1,0 +1,98 @@
+"""The sender's sockets: binds the address, and admits only peers that may attach."""
+
+import contextlib
+import errno
+import os
+import secrets
+import socket
+import stat
+import weakref
+
+from crosscard.errors import ProtocolError, UsageError
+from crosscard.sync.control.address import HANDSHAKE_MESSAGE, Address, check_same_user
+from crosscard.sync.control.channel import MAX_MESSAGE, Channel, own
+from crosscard.sync.control.messages import Admit, Challenge, Hello, Proof
+from crosscard.sync.control.waiting import Waiter
+
+_HANDSHAKE_SECONDS = 5.0
+
+
+class Listener:
+    def __init__(self, address: Address) -> None:
+        self._address = address
+        self._door = f"crosscard-{secrets.token_hex(16)}"
+        self.sockets = [_bind(address)]
+        self._unlink = None
+        if address.host is None:
+            self._unlink = weakref.finalize(self, _unlink, address.text, os.stat(address.text).st_ino, os.getpid())
+        else:
+            # Only a Unix socket can pass the ring. An abstract one leaves no file, and stops at the host's edge.
+            self.sockets.append(own(socket.socket(socket.AF_UNIX)))
+            self.sockets[1].bind("\0" + self._door)
+            self.sockets[1].listen(socket.SOMAXCONN)
+
+    def accept(self, timeout: float) -> Channel | None:
+        """A waiting connection, not yet trusted."""
+        for listening in self.sockets:
+            with contextlib.suppress(BlockingIOError, ConnectionAbortedError):
+                sock, _ = listening.accept()
+                return Channel(sock, "a new receiver", Waiter(min(timeout, _HANDSHAKE_SECONDS)))
+        return None
+
+    def greet(self, channel: Channel) -> Hello:
+        if channel.local:
+            check_same_user(channel.socket)
+            return channel.expect(Hello, "introduce itself")
+        channel.limit = HANDSHAKE_MESSAGE
+        nonce = secrets.token_bytes(32)
+        channel.send(Challenge(nonce))
+        proof = channel.expect(Proof, "prove the token")
+        self._address.check_signature(b"receiver", nonce, proof.mac)
+        channel.send(Admit(self._address.sign(b"sender", proof.nonce), self._door))
+        channel.limit = MAX_MESSAGE if self._address.token else HANDSHAKE_MESSAGE
+        hello = channel.expect(Hello, "introduce itself")
+        if not self._address.token:
+            raise ProtocolError(
+                f"With no token, {self._address.text} admits only the sender's own user on its own host. "
+                "Set CROSSCARD_TOKEN on both sides."
+            )
+        return hello
+
+    def close(self) -> None:
+        if self._unlink:
+            self._unlink()
+        for sock in self.sockets:
+            sock.close()
+
+
+def _bind(address: Address) -> socket.socket:
+    sock = own(socket.socket(address.family))
+    try:
+        if address.host is None:
+            _clear_stale(address.text)
+            os.fchmod(sock.fileno(), 0o600)  # bind gives the file this mode
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        sock.bind(address.target)
+        sock.listen(socket.SOMAXCONN)
+    except OSError as error:
+        sock.close()
+        step = {
+            errno.EADDRINUSE: "Another sender, program or file is using it: stop that, or choose another address.",
+            errno.ENOENT: "Create its folder first.",
+            errno.EADDRNOTAVAIL: "Name an address of this host.",
+        }.get(error.errno or 0, "Choose another address.")
+        raise UsageError(f"Cannot listen on {address.text}: {error.strerror}. {step}") from None
+    return sock
+
+
+def _clear_stale(path: str) -> None:
+    """Remove a socket that a killed sender left. Anything else at `path` stays, and fails the bind."""
+    with contextlib.suppress(FileNotFoundError), own(socket.socket(socket.AF_UNIX)) as probe:
+        if stat.S_ISSOCK(os.lstat(path).st_mode) and probe.connect_ex(path) == errno.ECONNREFUSED:
+            os.unlink(path)
+
+
+def _unlink(path: str, inode: int, pid: int) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        if os.getpid() == pid and os.stat(path).st_ino == inode:
+            os.unlink(path)

@@ -1,0 +1,170 @@
+"""The control messages, in the order a connection uses them."""
+
+from collections.abc import Iterable
+from typing import Annotated, Literal
+
+import msgspec
+
+from crosscard import errors
+from crosscard.sync.format.manifest import MAX_DIMS, MAX_TENSORS, TensorSpec
+from crosscard.sync.report import Report, Verified
+from crosscard.text import printable
+
+PROTOCOL = 1
+
+Transport = Literal["shm", "xccl", "nccl", "gloo"]
+Count = Annotated[int, msgspec.Meta(ge=0)]
+Row = tuple[str, str, Annotated[tuple[int, ...], msgspec.Meta(max_length=MAX_DIMS)], str | None]
+"""A `TensorSpec`, with its dtype by name."""
+Rows = Annotated[list[Row], msgspec.Meta(max_length=MAX_TENSORS)]
+
+_SHARED_ERRORS = (errors.ChecksumError, errors.MismatchError, errors.ProtocolError, errors.UsageError)
+
+
+def rows_of(manifest: Iterable[TensorSpec]) -> list[Row]:
+    return [(name, str(dtype), tuple(shape), tied_to) for name, dtype, shape, tied_to in manifest]
+
+
+class Message(msgspec.Struct, tag=True, array_like=True, frozen=True):
+    pass
+
+
+class Challenge(Message, frozen=True):
+    nonce: bytes
+
+
+class Proof(Message, frozen=True):
+    nonce: bytes
+    mac: bytes
+
+
+class Admit(Message, frozen=True):
+    mac: bytes
+    door: str
+    """An abstract Unix socket, which a receiver on the sender's host moves to."""
+
+
+class Seat(msgspec.Struct, frozen=True):
+    """Where a process runs, and which cards it uses and sees."""
+
+    pid: int
+    host: str
+    device: str
+    card: str | None
+    visible: tuple[str, ...]
+    mask: str
+    nccl_host: str | None = None
+
+
+class Hello(Message, frozen=True):
+    seat: Seat
+    replica: str | None
+    manifest: Rows | None
+
+
+class Welcome(Message, frozen=True):
+    """For `shm`, the ring's descriptor travels with it; for a collective, it names the group's store."""
+
+    transport: Transport
+    host: str = ""
+    port: Annotated[int, msgspec.Meta(ge=0, le=65535)] = 0
+    prefix: str = ""
+
+
+class Linked(Message, frozen=True):
+    path: str
+    bytes_per_second: Annotated[float, msgspec.Meta(gt=0)]
+
+
+class Offer(Message, frozen=True):
+    manifest: Rows
+
+
+class Accept(Message, frozen=True):
+    dtypes: Annotated[dict[str, str], msgspec.Meta(max_length=MAX_TENSORS)]
+
+
+class Entries(Message, frozen=True):
+    entries: Annotated[list[Row], msgspec.Meta(max_length=4 * MAX_TENSORS)]  # a tensor has one for each dtype
+
+
+class Prepared(Message, frozen=True):
+    pass
+
+
+class Begin(Message, frozen=True):
+    checksum: bool
+
+
+class Ready(Message, frozen=True):
+    pass
+
+
+class Frame(Message, frozen=True):
+    slot: Count
+    kind: Literal["dense", "delta", "xor"]
+    """`xor` is a delta whose values are XORed with the old ones, so that they pack well."""
+    first: Count
+    blocks: Count
+    size: Count
+    packed: Count = 0
+    """The size that travels, if the payload is packed."""
+
+
+class Release(Message, frozen=True):
+    slot: Count
+
+
+class End(Message, frozen=True):
+    pass
+
+
+class Holding(msgspec.Struct, frozen=True):
+    """What a receiver holds, and how it can be written."""
+
+    regions: list[tuple[Count, Count, tuple[int, ...]]]
+    """The entry, size and footprint of each region."""
+    verified: Verified
+    dense_reason: str | None
+    aliased: bool
+
+
+class Sums(Message, frozen=True):
+    totals: bytes
+    """One uint64 for each region."""
+    stages: dict[str, float]
+    holding: Holding | None
+    """Sent when it has changed."""
+
+
+class Commit(Message, frozen=True):
+    report: Report
+
+
+class Failure(Message, frozen=True):
+    kind: str
+    text: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        shared = (kind for kind in _SHARED_ERRORS if isinstance(error, kind))
+        kind = next(shared, type(error)).__name__
+        text = str(error) if isinstance(error, errors.CrosscardError) else f"{kind}: {error}"
+        return cls(kind, printable(text[:2000]))
+
+    def error(self, peer: str) -> errors.CrosscardError:
+        kind = next((kind for kind in _SHARED_ERRORS if kind.__name__ == self.kind), errors.PeerLostError)
+        return kind(f"{peer} gave up the sync: {printable(self.text[:4000])}")
+
+
+class Goodbye(Message, frozen=True):
+    pass
+
+
+AnyMessage = (
+    (Challenge | Proof | Admit)
+    | (Hello | Welcome | Linked)
+    | (Offer | Accept | Entries | Prepared)
+    | (Begin | Ready | Frame | Release | End | Sums | Commit)
+    | (Failure | Goodbye)
+)

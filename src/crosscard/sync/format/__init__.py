@@ -1,0 +1,1 @@
+"""How a version is described, laid out, cut into frames and checked."""

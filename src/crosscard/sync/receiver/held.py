@@ -1,0 +1,87 @@
+"""The target behind `Receiver(address, module_or_mapping)`."""
+
+from collections.abc import Mapping, Sequence
+from itertools import chain
+
+import torch
+
+from crosscard.errors import MismatchError, UsageError
+from crosscard.sync.format.manifest import TensorSpec, check_shape, no_place, not_sent, some
+from crosscard.sync.format.route import Route
+from crosscard.sync.receiver.target import Target
+from crosscard.sync.weights import Held, Survey, tensors_of
+
+
+class HeldTarget(Target):
+    def __init__(self, weights: Held) -> None:
+        if not isinstance(weights, torch.nn.Module | Mapping):
+            raise UsageError(f"The weights are a {type(weights).__name__}. Pass a Module, or a mapping of tensors.")
+        self._weights = weights
+        self._survey: Survey | None = None
+        self._accepted: dict[str, TensorSpec] = {}
+        self._agreed: set[TensorSpec] = set()
+        self._routes: list[Route] | None = None
+        self._look()
+
+    def manifest(self) -> Sequence[TensorSpec]:
+        return self._look().manifest
+
+    def accept(self, manifest: Sequence[TensorSpec]) -> dict[str, torch.dtype]:
+        own = {spec.name: spec for spec in self._look().manifest}
+        placed = {spec.tied_to or spec.name for spec in manifest if spec.name in own}
+        if homeless := [spec.name for spec in manifest if (spec.tied_to or spec.name) not in placed]:
+            raise no_place(homeless)
+        self._accepted = {spec.name: own[spec.name] for spec in manifest if spec.name in own}
+        fed = {spec.tied_to or spec.name for spec in self._accepted.values()}
+        if missing := [spec.name for spec in own.values() if (spec.tied_to or spec.name) not in fed]:
+            raise not_sent(missing)
+        for spec in manifest:
+            if spec.name in own:
+                check_shape(spec.name, spec.shape, own[spec.name].shape)
+        self._agreed, self._routes = set(own.values()), None
+        return {name: spec.dtype for name, spec in self._accepted.items()}
+
+    def check(self) -> None:
+        survey = self._look()
+        if self._routes is None:
+            if changed := sorted({spec.name for spec in self._agreed.symmetric_difference(survey.manifest)}):
+                raise MismatchError(
+                    f"The receiver's {some(changed)} changed in name, shape, dtype or tie. Sync again to reconnect."
+                )
+            tensors = tensors_of(self._weights)
+            self._routes = [Route.whole(name, tensors[name].detach()) for name in self._accepted]
+
+    def open(self) -> Sequence[Route] | None:
+        return self._routes
+
+    def _look(self) -> Survey:
+        """Notice tensors that were replaced or moved since the last look."""
+        tensors = tensors_of(self._weights)
+        survey = Survey.of(tensors, self._survey)
+        if survey is not self._survey:
+            if unwritable := self._unwritable(tensors, survey):
+                raise UsageError(
+                    f"The receiver cannot write {some(unwritable)} in place. "
+                    "Give it plain tensors: not sharded, expanded or conjugate views, nor copies made by a hook."
+                )
+            self._survey, self.device, self._routes = survey, survey.device, None
+        return survey
+
+    def _unwritable(self, tensors: Mapping[str, torch.Tensor], survey: Survey) -> list[str]:
+        if survey.sharded:
+            return list(tensors)
+        owned = tensors.values()
+        if isinstance(self._weights, torch.nn.Module):
+            owned = dict(chain(self._weights.named_parameters(), self._weights.named_buffers())).values()
+        live = {tensor.untyped_storage().data_ptr() for tensor in owned}
+        return [
+            name
+            for name, tensor in tensors.items()
+            if tensor.is_conj()
+            or tensor.is_neg()
+            or (
+                tensor.numel()
+                and any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+            )
+            or tensor.untyped_storage().data_ptr() not in live
+        ]

@@ -1,0 +1,99 @@
+"""Receives versions of one image: writes frames into the target, and reports their checksums."""
+
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from crosscard.errors import ProtocolError
+from crosscard.sync.codec import kernel_fault, make_writer
+from crosscard.sync.codec.interface import Writer
+from crosscard.sync.codec.placed import place
+from crosscard.sync.control.channel import Channel
+from crosscard.sync.control.messages import Begin, Commit, Holding, Message, Ready, Sums
+from crosscard.sync.device import Device
+from crosscard.sync.format.checksum import Totals
+from crosscard.sync.format.image import Image
+from crosscard.sync.format.manifest import TensorSpec
+from crosscard.sync.format.route import Route
+from crosscard.sync.receiver.assembler import Assembler
+from crosscard.sync.receiver.inlet import Inlet
+from crosscard.sync.receiver.target import Target
+from crosscard.sync.report import Report
+
+
+class Subscriber:
+    def __init__(
+        self,
+        target: Target,
+        device: Device,
+        manifest: Sequence[TensorSpec],
+        dtypes: Mapping[str, torch.dtype],
+        entries: Sequence[TensorSpec],
+    ) -> None:
+        self._target, self._device = target, device
+        self.image = Image(entries)
+        numbers = {entry[:3]: index for index, entry in enumerate(entries)}
+        try:
+            self._indices = {
+                name: numbers[tied_to or name, dtypes[name], shape]
+                for name, _, shape, tied_to in manifest
+                if name in dtypes
+            }
+        except KeyError as error:
+            raise ProtocolError(f"The sender's image lacks {error}, which this receiver accepted.") from None
+        self._routes: Sequence[Route] | None = None
+        self._writer: Writer | None = None
+        self._told: Holding | None = None
+        self.touched = False
+        if device.is_card:
+            kernel_fault(device.where, "receiver")  # compile now, not while a server is paused
+
+    def receive(self, channel: Channel, inlet: Inlet, begin: Begin) -> Report:
+        self._target.check()
+        channel.send(Ready())
+        message = channel.next("send the first frame")
+        self.touched = True
+        writer = self._open()
+        while not isinstance(message, Commit):  # again only for a repair
+            started, inlet.seconds = time.perf_counter(), {}
+            if writer:
+                totals, holding = self._write(writer, inlet, message, begin.checksum), writer.holding
+            else:
+                totals, holding = self._load(inlet, message, begin.checksum)
+            stages = {"upload": inlet.seconds.get("upload", 0.0)}
+            stages["apply"] = time.perf_counter() - started - inlet.seconds["idle"]
+            channel.send(Sums(totals.tobytes(), stages, None if holding == self._told else holding))
+            self._told = holding
+            message = channel.next("confirm the version")
+        self.touched = False
+        return message.report
+
+    def _open(self) -> Writer | None:
+        routes = self._target.open()
+        if routes is not self._routes:
+            self._routes = self._writer = None
+            if routes is not None:
+                self._writer = make_writer(self.image, place(routes, self.image, self._indices), self._device)
+                self._routes = routes
+        return self._writer
+
+    def _write(self, writer: Writer, inlet: Inlet, first: Message, checksum: bool) -> Totals:
+        # Where two tensors share memory, a later frame could spoil an earlier one, so all are read back at the end.
+        at_end = checksum and writer.holding.aliased
+        for frame, payload in inlet.frames(first, self.image.blocks):
+            if frame.kind != "dense" and (self._told is None or writer.holding.dense_reason):
+                raise ProtocolError("A delta came for weights that need a dense sync. The next sync will be dense.")
+            writer.write(frame, payload, measure=checksum and not at_end)
+        if at_end:
+            writer.measure(0, self.image.blocks)
+        return writer.totals(inlet.wait)
+
+    def _load(self, inlet: Inlet, first: Message, checksum: bool) -> tuple[Totals, Holding]:
+        assembler = Assembler(self.image, self._indices, self._device, checksum)
+        tensors = assembler.tensors(inlet.frames(first, self.image.blocks))
+        self._target.load(tensors)
+        deque(tensors, maxlen=0)
+        inlet.wait(self._device.mark())
+        return assembler.totals, assembler.holding

@@ -1,0 +1,175 @@
+"""The sender's receivers: admits them, agrees on the image with them, and notices when they leave."""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+import torch
+
+from crosscard.errors import CrosscardError, DeadlineError, MismatchError, PeerLostError, UsageError
+from crosscard.sync.control.address import Address
+from crosscard.sync.control.channel import Channel, VersionError
+from crosscard.sync.control.listener import Listener
+from crosscard.sync.control.messages import Accept, Entries, Failure, Goodbye, Offer, Prepared, Transport, rows_of
+from crosscard.sync.control.waiting import GRACE, Waiter
+from crosscard.sync.format.manifest import TensorSpec, check_cast, no_place, parse_dtype, parse_manifest
+from crosscard.sync.sender.outlet import Outlet, Peer
+from crosscard.sync.transport.choice import choose_transport
+
+log = logging.getLogger("crosscard")
+
+
+def replica_of(peer: Peer) -> Hashable:
+    return peer if peer.hello.replica is None else peer.hello.replica
+
+
+def _last_error(peer: Peer) -> str | None:
+    return peer.channel.farewell.kind if isinstance(peer.channel.farewell, Failure) else None
+
+
+def _is_silent(peer: Peer) -> bool:
+    try:
+        return peer.channel.farewell is None and peer.channel.poll() is None
+    except CrosscardError:
+        return False
+
+
+class Peers:
+    def __init__(self, address: Address, transport: Transport | None, waiter: Waiter) -> None:
+        self._address, self._transport, self._waiter = address, transport, waiter
+        self._listener = Listener(address)
+        self.linked: list[Peer] = []
+        self._death: tuple[CrosscardError, float] | None = None
+        self._refusal = ""
+
+    def admit(self, minimum: int, outlet: Outlet) -> None:
+        """Take in every waiting receiver, and wait until there are `minimum`."""
+
+        def enough() -> bool:
+            self.prune()
+            accepting_until = time.monotonic() + self._waiter.timeout
+            while time.monotonic() < accepting_until and (channel := self._listener.accept(self._waiter.timeout)):
+                self._take(channel, outlet, needed=len(self.linked) < minimum)
+            if len(self.linked) >= minimum:
+                return True
+            if self._death and time.monotonic() > self._death[1]:
+                raise self._death[0]
+            return False
+
+        def what() -> str:
+            return f"{minimum} receiver(s) at {self._address.text}; {len(self.linked)} came{self._refusal}"
+
+        try:
+            self._waiter.until(enough, what, self._listener.sockets)
+        finally:
+            self._death, self._refusal = None, ""
+
+    def prune(self) -> None:
+        """Forget the receivers that have left."""
+        for peer in list(self.linked):
+            try:
+                peer.channel.check_alive()
+            except CrosscardError as error:
+                self.linked.remove(peer)
+                peer.close()
+                if peer.channel.farewell is None:
+                    self._note_death(error)
+
+    def expected(self) -> tuple[list[TensorSpec], list[tuple[str, str]]]:
+        """A manifest for a stream that has none, and the names that the receiver ties together."""
+        rows = next((peer.hello.manifest for peer in self.linked if peer.hello.manifest), None)
+        if rows is None:
+            raise UsageError("These receivers need to know a stream's tensors in advance. Pass `manifest` to `send`.")
+        specs = parse_manifest(rows)
+        ties = [(spec.name, spec.tied_to) for spec in specs if spec.tied_to is not None]
+        return [spec._replace(tied_to=None) for spec in specs], ties
+
+    def negotiate(self, manifest: Sequence[TensorSpec]) -> list[TensorSpec]:
+        """Offer `manifest` to every receiver, and return the image's entries."""
+        offer = Offer(rows_of(manifest))
+        for peer in self.linked:
+            peer.channel.send(offer)
+        for peer in self.linked:
+            accept = peer.channel.expect(Accept, "check the manifest")
+            peer.dtypes = {name: parse_dtype(dtype) for name, dtype in accept.dtypes.items()}
+        entries = self._entries(manifest)
+        message = Entries(rows_of(entries))
+        for peer in self.linked:
+            peer.channel.send(message)
+        for peer in self.linked:
+            peer.channel.expect(Prepared, "prepare for the sync")
+        return entries
+
+    def holdup(self) -> DeadlineError | None:
+        """A receiver that tires of waiting blames the sender. Name the ones that the sender was waiting for."""
+        tired = [peer for peer in self.linked if _last_error(peer) == DeadlineError.__name__]
+        late = [
+            peer
+            for peer in self.linked
+            if tired and (not peer.ready or peer.slots or (tired[0].sums and not peer.sums)) and _is_silent(peer)
+        ]
+        if not late:
+            return None
+        names = " and ".join(peer.channel.peer for peer in late)
+        return DeadlineError(
+            f"A receiver reached its deadline while {names} held up the sync. "
+            "Check that it is running, or raise `timeout`."
+        )
+
+    def drop(self, error: BaseException | None = None) -> None:
+        while self.linked:
+            self.linked.pop().close(error)
+        self._death = None
+
+    def close(self) -> None:
+        self.drop()
+        self._listener.close()
+
+    def _entries(self, manifest: Sequence[TensorSpec]) -> list[TensorSpec]:
+        specs = {spec.name: spec for spec in manifest}
+        wanted: dict[str, set[torch.dtype]] = {spec.name: set() for spec in manifest if spec.tied_to is None}
+        placed: dict[Hashable, set[str]] = defaultdict(set)
+        for peer in self.linked:
+            roots = placed[replica_of(peer)]
+            for name, dtype in (peer.dtypes or {}).items():
+                if name not in specs:
+                    raise MismatchError(f"{name!r} was asked for by {peer.channel.peer}, and is not in the manifest.")
+                check_cast(name, specs[name].dtype, dtype)
+                root = specs[name].tied_to or name
+                wanted[root].add(dtype)
+                roots.add(root)
+        if homeless := [name for name in wanted if not all(name in roots for roots in placed.values())]:
+            raise no_place(homeless)
+        return [specs[name]._replace(dtype=dtype) for name in wanted for dtype in sorted(wanted[name], key=str)]
+
+    def _take(self, channel: Channel, outlet: Outlet, needed: bool) -> None:
+        try:
+            hello = self._listener.greet(channel)
+        except CrosscardError as error:
+            channel.close(error)
+            if isinstance(error, VersionError) and channel.local and needed:
+                raise
+            if not isinstance(error, PeerLostError):  # a stranger must not be able to end the run
+                log.warning("Refused a connection to %s: %s", self._address.text, error)
+                self._refusal = f", and one was refused ({error})"
+            return
+        channel.peer, channel.waiter = f"the receiver (process {hello.seat.pid})", self._waiter
+        waiting = False
+        try:
+            channel.check_alive()
+            waiting = True
+            transport = choose_transport(self._transport, outlet.device.seat(), hello.seat, channel.local)
+            self.linked.append(outlet.link(channel, hello, transport, self._address.host or "127.0.0.1"))
+        except BaseException as error:
+            channel.close(error)
+            if isinstance(channel.farewell, Goodbye):  # it tired of waiting before this sync began
+                return
+            died = isinstance(error, PeerLostError) and not channel.farewell
+            if not isinstance(error, CrosscardError) or (waiting and not died):
+                raise
+            # Its replacement may be next in the queue.
+            self._note_death(error)
+
+    def _note_death(self, error: CrosscardError) -> None:
+        self._death = self._death or (error, time.monotonic() + min(GRACE, self._waiter.timeout / 2))

@@ -1,0 +1,172 @@
+"""The weights handed to `send`, in any of their forms."""
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+import torch
+
+from crosscard.errors import MismatchError, UsageError
+from crosscard.sync.format.image import Image
+from crosscard.sync.format.manifest import (
+    MAX_TENSORS,
+    TensorSpec,
+    check_cast,
+    check_count,
+    check_shape,
+    no_place,
+    not_sent,
+)
+from crosscard.sync.report import Report
+from crosscard.sync.sender.sharded import announce, follow, is_follower, whole
+from crosscard.sync.weights import Held, Survey, check_tensor, device_of, is_sharded, tensors_of
+
+_LOOK_AHEAD_BYTES = 64 << 20
+Weights = Held | Iterable[tuple[str, torch.Tensor]]
+
+
+class Source:
+    """One version's tensors on their way to an encoder."""
+
+    def __init__(self, weights: Weights) -> None:
+        self.held: Mapping[str, torch.Tensor] | None = None
+        self.survey: Survey | None = None
+        self.device = torch.device("cpu")
+        self.sharded = False
+        self.broken = False
+        """The stream itself has raised."""
+        self.seconds = 0.0
+        """Time spent waiting for the stream."""
+        self.absent: set[int] = set()
+        """Entries that the stream left out, as it gave the tensors they are tied to."""
+        if isinstance(weights, torch.nn.Module | Mapping):
+            self.held = tensors_of(weights)
+            weights = self.held.items()
+        elif isinstance(weights, str | torch.Tensor) or not isinstance(weights, Iterable):
+            raise UsageError(
+                f"The weights are a {type(weights).__name__}. Pass a Module, a mapping, or (name, tensor) pairs."
+            )
+        self._items: Iterator[Any] = iter(weights)
+        self._head: deque[Any] = deque()
+
+    def _stream(self) -> Iterator[Any]:
+        while self._head:
+            yield self._head.popleft()
+        yield from self._rest()
+
+    def _rest(self) -> Iterator[Any]:
+        try:
+            yield from map(self._gather, self._items)
+        except Exception:
+            self.broken = True
+            raise
+
+    def _gather(self, item: Any) -> Any:
+        if isinstance(item, tuple | list) and len(item) == 2 and is_sharded(item[1]):
+            self.sharded = True
+            return item[0], whole(item[1])
+        return item
+
+    def inspect(self, last: Survey | None, look_ahead: bool) -> None:
+        """Look at the weights, or at the head of a stream, to learn where they are.
+
+        With `look_ahead`, look past a few plain tensors, such as buffers, to see whether a stream is sharded.
+        """
+        if self.held is not None:
+            self.survey = Survey.of(self.held, last)
+            self.device, self.sharded = self.survey.device, self.survey.sharded
+            return
+        room = _LOOK_AHEAD_BYTES if look_ahead else -1
+        for name, tensor in map(_pair, islice(self._rest(), MAX_TENSORS)):
+            room -= tensor.nbytes
+            last_look = self.sharded or room < 0
+            self._head.append((name, tensor if last_look else tensor.detach().clone()))
+            if last_look:
+                break
+        check_count(len(self._head))
+        self.device = device_of(tensor for _, tensor in self._head)
+
+    @property
+    def follows(self) -> bool:
+        """This rank only gathers, for rank 0 to send."""
+        return self.sharded and is_follower()
+
+    @property
+    def resident(self) -> Mapping[str, torch.Tensor] | None:
+        """The tensors, when all of them are whole and stay valid for the whole sync."""
+        return None if self.sharded else self.held
+
+    def entries(
+        self, image: Image, manifest: Sequence[TensorSpec], ties: Collection[tuple[str, str]]
+    ) -> Iterator[tuple[int, torch.Tensor]]:
+        """Each entry of `image` with its tensor, in the stream's order. Either name of a pair in `ties` will do."""
+        specs = {spec.name: spec for spec in manifest}
+        seen: set[str] = set()
+        self.absent = set(range(len(image.entries)))
+        asked = time.perf_counter()
+        for item in self._stream():
+            self.seconds += time.perf_counter() - asked
+            name, tensor = _pair(item)
+            if name not in specs:
+                raise no_place([name])
+            if name in seen:
+                raise MismatchError(f"The name {name!r} appears twice. Give each tensor once.")
+            seen.add(name)
+            check_shape(name, tensor.shape, specs[name].shape)
+            for index in image.indices.get(specs[name].tied_to or name, ()):
+                if index in self.absent:
+                    if tensor.dtype != image.entries[index].dtype:
+                        check_cast(name, tensor.dtype, image.entries[index].dtype)
+                    self.absent.remove(index)
+                    yield index, tensor
+            del item, tensor  # the stream may need this memory for its next tensor
+            asked = time.perf_counter()
+        roots = dict(ties)
+        fed = {roots.get(name, name) for name in seen}
+        names = [image.entries[index].name for index in sorted(self.absent)]
+        if missing := [name for name in names if roots.get(name, name) not in fed]:
+            raise not_sent(missing)
+
+    def drain(self) -> None:
+        """Run the stream to its end: other ranks wait in its collectives, and PEFT unmerges there."""
+        self._head.clear()
+        if self.survey is None or self.sharded:
+            # The limit ends an endless stream.
+            deque(islice(self._items if self.broken else self._rest(), MAX_TENSORS), maxlen=0)
+
+
+def on_every_rank(source: Source, send: Callable[[], Report | None]) -> Report:
+    """Call `send`, run the stream to its end, and give every rank of a sharded source rank 0's report or error.
+
+    `send` returns None on a rank that follows.
+    """
+    try:
+        report = send()
+    except Exception as error:
+        with contextlib.suppress(Exception):  # the first failure is the one to report
+            source.drain()
+        # After a stream's own failure, the other ranks are not in the collective that would tell them.
+        if source.sharded and not source.broken:
+            if source.follows:
+                return follow(source.device)
+            with contextlib.suppress(Exception):
+                announce(error, source.device)
+        raise
+    if report is None or source.follows:
+        source.drain()
+        return follow(source.device)
+    if source.sharded:
+        announce(report, source.device)
+    return report
+
+
+def _pair(item: Any) -> tuple[str, torch.Tensor]:
+    if not (isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[0], str)):
+        raise UsageError(
+            f"The stream gave a {type(item).__name__}, not a (name, tensor) pair. Try `model.named_parameters()`."
+        )
+    check_tensor(*item)
+    return item[0], item[1]

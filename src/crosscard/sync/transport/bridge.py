@@ -1,0 +1,167 @@
+"""Moves frames between the ring and a card: directly if the ring can be pinned, else through torch's pinned buffers."""
+
+import contextlib
+import logging
+import os
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+
+import numpy as np
+import torch
+
+from crosscard.errors import ChecksumError, DeadlineError
+from crosscard.sync.control.waiting import GRACE, Waiter
+from crosscard.sync.device import Device, Mark, reached
+from crosscard.sync.format.frames import SLOT_BYTES
+from crosscard.sync.transport.pinning import Unpin, pin
+
+PATTERN_BYTES = 4 << 20
+_COPY_THREADS = min(8, len(os.sched_getaffinity(0)))
+_COPY_BYTES = 4 << 20
+_YIELD_SECONDS = 20e-6
+
+log = logging.getLogger("crosscard")
+
+
+@cache
+def pattern() -> torch.Tensor:
+    """Known bytes that try a path when connecting."""
+    words = np.arange(PATTERN_BYTES // 4, dtype=np.uint32) * np.uint32(2654435761)
+    return torch.from_numpy(words.view(np.uint8))
+
+
+class Bridge:
+    def __init__(self, ring: torch.Tensor, device: Device, waiter: Waiter) -> None:
+        self._device, self._waiter = device, waiter
+        self.host: Sequence[torch.Tensor] = ring.split(SLOT_BYTES)
+        self.buffers: Sequence[torch.Tensor] = (
+            device.empty(len(ring)).split(SLOT_BYTES) if device.is_card else self.host
+        )
+        """Each slot on the device."""
+        self._landing = self.host
+        self._threads: ThreadPoolExecutor | None = None
+        self._unpin: Callable[[], object] = lambda: None
+        self._downloads: dict[int, tuple[Mark, int]] = {}
+        self._copies: dict[int, list[Future[None]]] = {}
+        self.path = "host"
+        if device.is_card:
+            unpin = None if os.environ.get("CROSSCARD_PIN") == "0" else pin(ring, device.where)
+            if unpin is None:
+                self._use_buffers()
+            else:
+                self.path = "pinned"
+                self._unpin = weakref.finalize(self, _unpin_before_unmapping, unpin, ring, os.getpid())
+
+    def download(self, slot: int, size: int, after: Mark) -> None:
+        """Start bringing a slot off the card, into the ring."""
+        if self._device.is_card and size:
+            self._wait(lambda: self._copied(slot))  # a failed sync may have left a copy running
+            with self._device.beside(after):
+                self._landing[slot][:size].copy_(self.buffers[slot][:size], non_blocking=True)
+                self._downloads[slot] = self._device.mark(), size
+
+    def downloaded(self, slot: int) -> bool:
+        """Move a download along, and say whether the ring has it."""
+        if slot in self._downloads:
+            mark, size = self._downloads[slot]
+            if not reached(mark):
+                return False
+            del self._downloads[slot]
+            self._start_copy(slot, size, self.host, self._landing)
+        return self._copied(slot)
+
+    def fetch(self, slot: int, size: int) -> None:
+        """Start taking a slot from the ring to where the card can read it."""
+        self._start_copy(slot, size, self._landing, self.host)
+
+    def fetched(self, slot: int) -> bool:
+        return self._copied(slot)
+
+    def upload(self, slot: int, size: int, after: Mark) -> Mark:
+        """Start copying a slot to the card, after its `fetch`. The slot is free for reuse once the mark is reached."""
+        if not (self._device.is_card and size):
+            return None
+        self._wait(lambda: self.fetched(slot))
+        # torch.xpu does not count imported memory as pinned, and would stage a non-blocking upload on the host.
+        blocking = self._device.where.type == "xpu" and self.path == "pinned"
+        with self._device.beside(after):
+            self.buffers[slot][:size].copy_(self._landing[slot][:size], non_blocking=not blocking)
+            return self._device.mark()
+
+    def try_download(self) -> float:
+        """Bring the pattern from the device into slot 0, and return the speed in bytes a second."""
+        self._wait(lambda: self.downloaded(0))
+        self.host[0][:PATTERN_BYTES].zero_()
+        self.buffers[0][:PATTERN_BYTES].copy_(pattern())
+
+        def move() -> None:
+            self.download(0, PATTERN_BYTES, self._device.mark())
+            self._wait(lambda: self.downloaded(0))
+
+        return self._try(move, self.host[0])
+
+    def try_upload(self) -> float:
+        """Take the pattern in slot 0 to the device, and return the speed in bytes a second."""
+
+        def move() -> None:
+            self.fetch(0, PATTERN_BYTES)
+            uploaded = self.upload(0, PATTERN_BYTES, self._device.mark())
+            self._wait(lambda: reached(uploaded))
+
+        return self._try(move, self.buffers[0])
+
+    def close(self) -> None:
+        with contextlib.suppress(DeadlineError), self._device.beside(None):
+            last = self._device.mark()
+            Waiter(GRACE).until(lambda: reached(last), "the card's last copy")
+            self._unpin()
+        if self._threads:
+            self._threads.shutdown(wait=False)
+        self.host = self.buffers = self._landing = ()  # an error that the caller keeps may keep this object
+
+    def _try(self, move: Callable[[], None], result: torch.Tensor) -> float:
+        seconds = []
+        for _ in range(3):
+            started = time.perf_counter()
+            move()
+            seconds.append(time.perf_counter() - started)
+        if np.array_equal(result[:PATTERN_BYTES].cpu().numpy(), pattern().numpy()):
+            return PATTERN_BYTES / min(seconds)
+        if self.path != "pinned":
+            raise ChecksumError(
+                f"A known pattern arrived wrong between host memory and {self._device.where}. Run `crosscard doctor`."
+            )
+        log.warning("Copies between %s and the pinned ring gave wrong data; using buffers.", self._device.where)
+        self._unpin()
+        self._use_buffers()
+        return self._try(move, result)
+
+    def _use_buffers(self) -> None:
+        self.path = "buffered"
+        self._landing = tuple(self._device.host_empty(SLOT_BYTES) for _ in self.host)
+        # Threads of our own: launchers often limit torch to one, which copies at a fraction of the link's speed.
+        self._threads = ThreadPoolExecutor(_COPY_THREADS, "crosscard-copy")
+
+    def _start_copy(self, slot: int, size: int, to: Sequence[torch.Tensor], of: Sequence[torch.Tensor]) -> None:
+        if self._threads:
+            destination, source = to[slot].numpy()[:size], of[slot].numpy()[:size]
+            parts = [slice(start, start + _COPY_BYTES) for start in range(0, size, _COPY_BYTES)]
+            self._copies[slot] = [self._threads.submit(np.copyto, destination[part], source[part]) for part in parts]
+
+    def _copied(self, slot: int) -> bool:
+        if all(copy.done() for copy in self._copies.get(slot, ())):
+            return True
+        time.sleep(_YIELD_SECONDS)  # the caller polls, and would otherwise keep the GIL from the copying threads
+        return False
+
+    def _wait(self, done: Callable[[], bool]) -> None:
+        self._waiter.until(done, f"a copy between host memory and {self._device.where}")
+
+
+def _unpin_before_unmapping(unpin: Unpin, ring: torch.Tensor, pid: int) -> None:
+    """Holding `ring` keeps it mapped until now. A forked child has no driver to ask."""
+    if os.getpid() == pid:
+        unpin()

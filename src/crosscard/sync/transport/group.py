@@ -1,0 +1,187 @@
+"""A standalone two-rank process group between the sender and one receiver.
+
+One group for each receiver lets one join, restart or fail without the others. None is registered with
+torch.distributed, so the trainer's and vLLM's own groups never notice.
+"""
+
+import contextlib
+import ctypes
+import secrets
+import socket
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+
+from crosscard.errors import PeerLostError, UsageError
+from crosscard.sync.control.address import family_of
+from crosscard.sync.control.channel import Channel
+from crosscard.sync.control.messages import Transport, Welcome
+from crosscard.sync.control.waiting import start_daemon
+from crosscard.sync.device import Device
+
+_SENDER, _RECEIVER = 0, 1
+
+_stuck: list["_Remains"] = []
+# Nothing cancels gloo's or XCCL's work, and destroying a group waits for it. So this list outlives the interpreter.
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_stuck))
+_sweeping = threading.Lock()
+
+
+def make_backend(transport: Transport, store: Store, rank: int, host: str, timeout: timedelta) -> Any:
+    kind: Any = getattr(dist, {"gloo": "ProcessGroupGloo"}.get(transport, f"ProcessGroup{transport.upper()}"), None)
+    if kind is None:
+        raise UsageError(f"torch {torch.__version__} was built without {transport}. Use transport 'auto' or 'gloo'.")
+    if transport == "gloo":
+        options = kind._Options()
+        options._devices = [kind.create_device(hostname=host)]  # the interface the peers already talk on
+    else:
+        options = kind.Options()
+    # NCCL's watchdog ends the whole process at its deadline, so ours must come well before.
+    options._timeout = timeout if transport == "gloo" else timeout * 10
+    return kind(store, rank, 2, options)
+
+
+class Group:
+    def __init__(self, transport: Transport, channel: Channel, device: Device) -> None:
+        self.transport = transport
+        self.on_card = transport != "gloo"
+        self.where = device.where if self.on_card else torch.device("cpu")
+        # Streams of its own, as an abandoned call never leaves the one that it is on.
+        self._channel, self._device = channel, Device(device.where)
+        self._timeout = timedelta(seconds=channel.waiter.timeout + 1)  # our own deadline has the better message
+        self._backend: Any = None
+        self._store: Store | None = None
+        self._work: dict[int, Any] = {}
+        # Each slot's last work, so that gloo's thread is not left to free it during the interpreter's shutdown.
+        self._spent: dict[int, Any] = {}
+        self._in_call = False
+        _sweep()
+
+    def host(self, host: str) -> None:
+        """Invite the receiver, and make the group."""
+        listening = socket.create_server((host, 0), family=family_of(host))
+        welcome = Welcome(self.transport, host, listening.getsockname()[1], secrets.token_hex(16))
+        # Given a socket, the store listens on this address alone.
+        with self._failing():
+            store = TCPStore(
+                host, welcome.port, 2, True, self._timeout, wait_for_workers=False, master_listen_fd=listening.detach()
+            )
+        self._channel.send(welcome)
+        self._form(_SENDER, welcome, host, store)
+
+    def join(self, welcome: Welcome) -> None:
+        own_host = welcome.host if self._channel.local else self._channel.socket.getsockname()[0]
+        self._form(_RECEIVER, welcome, own_host, None)
+
+    def _form(self, rank: int, welcome: Welcome, own_host: str, store: Store | None) -> None:
+        def form() -> tuple[Store, Any]:
+            base = store or TCPStore(welcome.host, welcome.port, 2, False, self._timeout)
+            prefixed = PrefixStore(welcome.prefix, base)
+            with self._device.current(), self._device.beside(None, "forming"):
+                backend = make_backend(self.transport, prefixed, rank, own_host, self._timeout)
+                # The communicator is made by the first collective, which is where XCCL hangs.
+                first = torch.zeros(1, device=self.where)
+                backend.broadcast([first]).wait()
+                first.item()
+            return prefixed, backend
+
+        with self._failing():
+            what = f"the first {self.transport} broadcast with {self._channel.peer}"
+            self._store, self._backend = self._channel.waiter.in_thread(form, what, self._channel.check_alive)
+
+    def start(self, slot: int, payload: torch.Tensor) -> None:
+        """Start one broadcast from the sender. On a card it follows the current stream's work."""
+        with self._failing():
+            self._work[slot] = self._submit(payload) if self.transport == "xccl" else self._backend.broadcast([payload])
+
+    def _submit(self, payload: torch.Tensor) -> Any:
+        """oneCCL can wait for the peer while it only submits work, so this call needs a deadline too."""
+        backend, ready = self._backend, self._device.mark()
+
+        def submit() -> Any:
+            with self._device.current(), self._device.beside(ready):
+                return backend.broadcast([payload])
+
+        self._in_call = True
+        what = f"{self._channel.peer} to join an xccl broadcast"
+        work = self._channel.waiter.in_thread(submit, what, self._channel.check_alive)
+        self._in_call = False
+        return work
+
+    def finished(self, slot: int) -> bool:
+        work = self._work.get(slot)
+        if work is None:
+            return True
+        if not work.is_completed():
+            return False
+        if not self.on_card:
+            self._spent[slot] = work
+        with self._failing():
+            self._work.pop(slot).wait()
+        return True
+
+    def close(self) -> None:
+        """Let go of the group without waiting for it."""
+        if self._backend is None:
+            return
+        work = [*self._work.values(), *self._spent.values()]
+        remains = _Remains(self.transport, self._backend, self._store, work, self._in_call)
+        self._backend, self._store, self._work, self._spent = None, None, {}, {}
+        if self.transport != "nccl":
+            with _sweeping:
+                _stuck.append(remains)
+            _sweep()
+        elif remains.busy():
+            start_daemon(remains.abort, "crosscard-abort")
+        else:
+            threading.Thread(target=remains.abort, name="crosscard-abort", daemon=False).start()
+
+    @contextlib.contextmanager
+    def _failing(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            self._channel.check_alive()
+            raise PeerLostError(
+                f"The {self.transport} link with {self._channel.peer} failed: {error}. The next sync reconnects."
+            ) from error
+
+
+@dataclass(eq=False)
+class _Remains:
+    """A closed group, with the work that keeps its buffers alive."""
+
+    transport: Transport
+    backend: Any
+    store: Store | None
+    work: list[Any]
+    in_call: bool
+
+    def busy(self) -> bool:
+        return self.in_call or not all(work.is_completed() for work in self.work)
+
+    def abort(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            self.backend.abort()
+        self.destroy()
+
+    def destroy(self) -> None:
+        self.backend, self.store, self.work = None, None, []
+
+
+def _sweep() -> None:
+    """Destroy the closed groups whose work has ended."""
+    with _sweeping:
+        idle = [remains for remains in _stuck if not remains.busy()]
+        _stuck[:] = [remains for remains in _stuck if remains not in idle]
+    for remains in idle:
+        if remains.transport == "xccl":  # oneCCL may wait for a peer that has gone
+            start_daemon(remains.destroy, "crosscard-destroy")
+        else:
+            remains.destroy()

@@ -1,0 +1,86 @@
+"""Weights that stay put, in a Module or a mapping: their manifest, and whether any has moved."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+from crosscard.errors import UsageError
+from crosscard.sync.format.manifest import TensorSpec, check_count, parse_manifest
+
+Held = torch.nn.Module | Mapping[str, torch.Tensor]
+_READERS: tuple[Callable[[torch.Tensor], Any], ...] = (
+    torch.Tensor.data_ptr,
+    torch.Tensor.stride,
+    attrgetter("dtype"),
+    attrgetter("shape"),
+)
+
+
+def is_sharded(tensor: object) -> bool:
+    # The module is slow to import, and whoever holds a DTensor has already done so.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def tensors_of(weights: Held) -> Mapping[str, torch.Tensor]:
+    if isinstance(weights, torch.nn.Module):
+        return {name: value for name, value in weights.state_dict(keep_vars=True).items() if torch.is_tensor(value)}
+    return weights
+
+
+def manifest_of(weights: Held) -> list[TensorSpec]:
+    """The manifest of a Module or mapping, with tied tensors marked."""
+    tensors = tensors_of(weights)
+    check_count(len(tensors))
+    first_names: dict[object, str] = {}
+    rows = []
+    for name, tensor in tensors.items():
+        check_tensor(name, tensor)
+        by_memory = tensor.numel() and not (is_sharded(tensor) or tensor.is_conj() or tensor.is_neg())
+        first = first_names.setdefault((tensor.device, _locate(tensor)) if by_memory else id(tensor), name)
+        rows.append((name, tensor.dtype, tensor.shape, None if first == name else first))
+    return parse_manifest(rows)
+
+
+def device_of(tensors: Iterable[torch.Tensor]) -> torch.device:
+    """The first card that holds one of `tensors`, or else the CPU."""
+    return next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
+
+
+def _locate(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tuple(read(tensor) for read in _READERS)
+
+
+def _places(tensors: Mapping[str, torch.Tensor]) -> list[list[Any]]:
+    """`_locate` for many tensors. This runs before every sync, so the loops stay in C."""
+    return [list(map(read, tensors.values())) for read in _READERS]
+
+
+def check_tensor(name: str, tensor: object) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise UsageError(f"{name!r} is a {type(tensor).__name__}, not a tensor. Convert it or leave it out.")
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested or tensor.is_meta:
+        raise UsageError(f"{name!r} is a sparse, quantised, nested or meta tensor. Give its values as a dense tensor.")
+
+
+class Survey:
+    """The manifest of weights that stay put. It is the same object from sync to sync until a tensor moves."""
+
+    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        self.manifest = manifest_of(tensors)
+        self.device = device_of(tensors.values())
+        self.sharded = any(map(is_sharded, tensors.values()))
+        self._names = list(tensors)
+        self._places = None if self.sharded else _places(tensors)
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, torch.Tensor], last: "Survey | None") -> "Survey":
+        # A new value that is no plain tensor fails the comparison, and gets its error from the new survey.
+        with contextlib.suppress(TypeError, RuntimeError):
+            if last and last._names == list(tensors) and last._places == _places(tensors):
+                return last
+        return cls(tensors)

@@ -1,0 +1,119 @@
+"""The card's codec on CPU tensors, each half against the reference. `test_kernels` runs this file."""
+
+from random import Random
+
+import numpy as np
+import pytest
+import torch
+
+from crosscard.sync.codec.cpu.encoder import TorchEncoder
+from crosscard.sync.codec.cpu.writer import TorchWriter
+from crosscard.sync.codec.interface import Job
+from crosscard.sync.codec.placed import place
+from crosscard.sync.codec.recorder import Recorder
+from crosscard.sync.codec.triton import encoder as fused_encoder
+from crosscard.sync.codec.triton import trial
+from crosscard.sync.codec.triton import writer as fused_writer
+from crosscard.sync.codec.triton.encoder import FusedEncoder
+from crosscard.sync.codec.triton.writer import FusedWriter
+from crosscard.sync.control.messages import Frame
+from crosscard.sync.device import Device
+from crosscard.sync.format.image import Image
+from crosscard.sync.format.route import Route
+from crosscard.sync.weights import manifest_of
+from tests.sync.cases import change, random_weights
+from tests.sync.pairs import assert_same, noise, nudge
+from tests.sync.shards import SHAPES, Shard
+
+CPU = Device("cpu")
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+class Codec:
+    def __init__(self, sent, routes, fused):
+        self.sent, self.image = sent, Image(manifest_of(sent))
+        self.encoder = (FusedEncoder if fused == "encoder" else TorchEncoder)(self.image, CPU)
+        regions = place(routes, self.image, {name: index for index, name in enumerate(sent)})
+        self.entries = [placed.entry for placed in regions]
+        self.writer = FusedWriter(regions, CPU) if fused == "writer" else TorchWriter(self.image, regions, CPU, None)
+        self.sink, self.snapshot = Recorder(CPU), CPU.empty(self.image.padded)
+
+    def sync(self, stream=False, **job):
+        self.sink.clear()
+        job = Job(self.snapshot, **job)
+        if stream:
+            tally = self.encoder.encode(enumerate(self.sent.values()), self.sink, job)
+        else:
+            tally = self.encoder.encode_resident(self.sent, self, self.sink, job)
+        for frame, payload in self.sink.frames:
+            self.writer.write(frame, payload, measure=True)
+        return tally
+
+    def assert_sums_agree(self):
+        assert np.array_equal(self.writer.totals(self.sink.wait), self.encoder.totals(self.sink)[self.entries])
+
+
+def whole(held):
+    return [Route.whole(name, tensor) for name, tensor in held.items()]
+
+
+def test_the_first_use_trial_passes():
+    assert trial.encoder_agrees(CPU)
+    assert trial.writer_agrees(CPU)
+
+
+def test_the_first_use_trial_notices_a_wrong_kernel(monkeypatch):
+    monkeypatch.setattr(FusedWriter, "measure", lambda *_: None)
+    assert not trial.writer_agrees(CPU)
+
+
+@pytest.mark.parametrize("fused", ["encoder", "writer"])
+@pytest.mark.parametrize("seed", range(3))
+def test_random_weights(fused, seed, monkeypatch):
+    monkeypatch.setattr(fused_encoder, "STAGE_BLOCKS", 3)
+    monkeypatch.setattr(fused_writer, "_NARROW", 2**31 - 2**14 if seed else 0)
+    random = Random(seed)
+    sent, held = random_weights(random, "cpu", count=5)
+    codec = Codec(sent, whole(held), fused)
+    for step in range(4):
+        codec.sync(stream=random.random() < 0.5, compare=step > 0, xor=step == 2)
+        assert_same(sent, held)
+        codec.assert_sums_agree()
+        change(random, sent)
+
+
+def test_sharded_routes_get_the_same_bits_and_sums_as_the_reference():
+    sent = {name: noise(shape, seed=seed) for seed, (name, shape) in enumerate(SHAPES.items())}
+    shard = Shard(1)
+    fused, reference = Codec(sent, shard.routes, "writer"), Codec(sent, Shard(1).routes, None)
+    for step in range(2):
+        nudge(sent, 0.05, seed=step)
+        for codec in fused, reference:
+            codec.sync(compare=step > 0)
+        assert_same(shard.expected(sent), shard.held)
+        assert np.array_equal(fused.writer.totals(fused.sink.wait), reference.writer.totals(fused.sink.wait))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_changes_that_overflow_a_frame_follow_in_the_next(monkeypatch, stream):
+    monkeypatch.setattr(fused_encoder, "delta_capacity", lambda blocks: 1000)
+    sent, held = {"w": noise((6, 4096))}, {"w": noise((6, 4096), seed=1)}
+    codec = Codec(sent, whole(held), "encoder")
+    codec.sync(stream)
+    for share, kinds in (0.1, ["delta"] * 3), (1.0, ["dense"]), (0.001, ["delta"]):
+        changed = nudge(sent, share)
+        assert codec.sync(stream, compare=True).changes == changed
+        assert [frame.kind for frame, _ in codec.sink.frames] == kinds
+        assert_same(sent, held)
+        codec.assert_sums_agree()
+
+
+def test_a_damaged_delta_writes_nothing_outside_its_routes():
+    guarded = torch.zeros(3, 5000, dtype=torch.int16)
+    codec = Codec({"w": guarded[1].clone()}, whole({"w": guarded[1]}), "writer")
+    payload = noise((200,), torch.int32)
+    for header in [0, 2**31 - 1, -5, 50], [2**31 - 1, 2**31 - 1, 190, 100], [3, -(2**31), 0, 196]:
+        payload[:4] = torch.tensor(header)
+        codec.writer.write(Frame(0, "delta", 0, 2, 800), payload.view(torch.uint8), measure=False)
+    assert guarded[1].any()
+    assert not guarded[::2].any()

@@ -1,0 +1,136 @@
+"""The XPU paths, as far as they can be checked with no card: against torch's stubs and the real Level Zero loader."""
+
+import ast
+import functools
+import inspect
+import os
+import re
+import shutil
+import subprocess
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from crosscard import UsageError
+from crosscard.sync.sender import peers
+from crosscard.sync.transport import group, pinning
+from tests.level_zero.hosts import HEADERS, require_headers
+from tests.sync.pairs import Pair, assert_same, model, nudge
+
+
+@functools.cache
+def stub(file, name):
+    tree = ast.parse((Path(torch.__file__).parent / "_C" / file).read_text())
+    return next(node for node in tree.body if isinstance(node, ast.ClassDef) and node.name == name)
+
+
+def members(node):
+    return {
+        getattr(child, "name", None) or getattr(getattr(child, "target", None), "id", None): child
+        for child in node.body
+    }
+
+
+def test_the_xccl_group_is_made_as_torchs_stubs_declare(monkeypatch):
+    process_group, backend = (stub("_distributed_c10d.pyi", name) for name in ("ProcessGroupXCCL", "Backend"))
+    options = members(process_group)["Options"]
+    assert [ast.unparse(base) for base in process_group.bases + options.bases] == ["Backend", "Backend.Options"]
+    constructor = members(options)["__init__"].args
+    assert len(constructor.args) - len(constructor.defaults) == 1  # it needs no argument
+    declared = members(process_group)["__init__"].args.args[1:]
+
+    class Group:
+        class Options:
+            __slots__ = tuple(members(members(backend)["Options"]).keys() - {"__init__"})
+
+        def __init__(self, *arguments):
+            self.given = dict(zip((each.arg for each in declared), arguments, strict=True))
+
+    monkeypatch.setattr(dist, "ProcessGroupXCCL", Group, raising=False)
+    store = dist.HashStore()
+    given = group.make_backend("xccl", store, 1, "127.0.0.1", timedelta(seconds=5)).given
+    assert given.pop("options")._timeout > timedelta(seconds=5)
+    assert given == {"store": store, "rank": 1, "size": 2}
+
+
+def test_torch_exports_the_group_under_that_name():
+    source = inspect.getsource(dist.distributed_c10d)
+    assert "import ProcessGroupXCCL" in source and '__all__ += ["ProcessGroupXCCL"]' in source
+    assert callable(torch._C._distributed_c10d.Backend.broadcast)
+    assert torch._C._distributed_c10d.BroadcastOptions().rootRank == 0  # the sender
+
+
+def test_a_torch_without_xccl_says_so(monkeypatch):
+    monkeypatch.delattr(dist, "ProcessGroupXCCL", raising=False)
+    with pytest.raises(UsageError, match="built without xccl"):
+        group.make_backend("xccl", dist.HashStore(), 0, "127.0.0.1", timedelta(seconds=5))
+
+
+def test_xccls_own_code_carries_syncs_over_gloo(address, monkeypatch):
+    make = group.make_backend
+    monkeypatch.setattr(group, "make_backend", lambda _, *rest: make("gloo", *rest))
+    monkeypatch.setattr(peers, "choose_transport", lambda *_: "xccl")
+    weights, held = model(), model(seed=50)
+    with Pair(address, held, delta=True) as pair:
+        for mode in "dense", "delta":
+            nudge(weights, 0.01)
+            report = pair.sync(weights)
+            assert (report.mode, report.paths) == (mode, ("xccl",))
+            assert_same(weights, held)
+
+
+def test_torch_xpu_has_every_call_that_a_device_makes():
+    source = (Path(group.__file__).parents[1] / "device.py").read_text()
+    calls = set(re.findall(r"_module\.(\w+)", source))
+    assert "mem_get_info" in calls
+    assert [name for name in calls if not hasattr(torch.xpu, name)] == []
+    assert "uuid" in members(stub("__init__.pyi", "_XpuDeviceProperties"))
+
+
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory):
+    require_headers()
+    folder = tmp_path_factory.mktemp("driver")
+    # The loader rejects a driver that lacks any table, so the unused ones are exported empty.
+    declared = "".join(header.read_text() for header in HEADERS.glob("ze*_ddi.h"))
+    getters = set(re.findall(r"^(ze\w?Get\w+ProcAddrTable)\(", declared, re.MULTILINE))
+    (folder / "rest.c").write_text("".join(f"__attribute__((weak)) int {name}() {{ return 0; }}\n" for name in getters))
+    sources = Path(__file__).with_name("import_driver.c"), folder / "rest.c"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "first.so", *sources], check=True)
+    shutil.copy(folder / "first.so", folder / "second.so")
+    return folder
+
+
+# The loader reads its drivers once, so each case needs a process. The import itself needs nothing of torch.
+IMPORT = """
+import runpy, sys, types
+sys.modules["torch"] = types.SimpleNamespace(Tensor=None, device=None)
+ring = types.SimpleNamespace(data_ptr=lambda: 0x7F0012345000, nbytes=5 << 30)
+unpin = runpy.run_path(sys.argv[1])["pin"](ring, types.SimpleNamespace(type="xpu"))
+print("pinned" if unpin else "refused", flush=True)
+unpin and unpin()
+"""
+TAKEN, RELEASED = f"import {0x7F0012345000} {5 << 30}", f"release {0x7F0012345000}"
+
+
+@pytest.mark.parametrize(
+    ("mode", "drivers", "lines"),
+    [
+        ("works", ["first"], [TAKEN, "pinned", RELEASED]),
+        # With two drivers the loader wraps their handles, which an extension would not know.
+        ("works", ["first", "second"], [TAKEN, TAKEN, "pinned", RELEASED, RELEASED]),
+        ("refuses", ["first"], ["refused"]),
+        ("absent", ["first"], ["refused"]),
+        ("works", ["missing"], ["refused"]),
+    ],
+    ids=["one driver", "two drivers", "refused", "no extension", "no driver"],
+)
+def test_the_ring_is_imported_through_the_real_loader(driver, mode, drivers, lines):
+    paths = ",".join(str(driver / f"{name}.so") for name in drivers)
+    env = {**os.environ, "TEST_IMPORT": mode, "ZE_ENABLE_ALT_DRIVERS": paths}
+    done = subprocess.run([sys.executable, "-c", IMPORT, pinning.__file__], env=env, capture_output=True, timeout=60)
+    assert (done.returncode, done.stdout.decode().splitlines()) == (0, lines), done.stderr
