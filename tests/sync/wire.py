@@ -32,8 +32,8 @@ def connect(address):
     return Channel(sock, "the sender", Waiter(30))
 
 
-def hello(**seat):
-    return Hello(msgspec.structs.replace(Device("cpu").seat(), **seat), None, None)
+def hello(**location):
+    return Hello(msgspec.structs.replace(Device("cpu").location(), **location), None, None)
 
 
 class HandSender:

@@ -48,7 +48,20 @@ MODULES: dict[str, str] = {
 }
 
 NAMES: dict[str, dict[str, str]] = {
-    "crosscard.sync.sharded": {"is_sharded": "crosscard.sync.weights:is_sharded"},
+    "crosscard.sync.codec.base": {"Job": "crosscard._released.sync_adapters:job"},
+    "crosscard.sync.device": {"Mark": "crosscard.sync.device:Event"},
+    "crosscard.sync.endpoint": {"Endpoint": "crosscard.sync.side:Side"},
+    "crosscard.sync.messages": {
+        "Seat": "crosscard.sync.control.messages:Location",
+        "Transport": "crosscard.sync.control.messages:TransportName",
+    },
+    "crosscard.sync.sharded": {
+        "is_sharded": "crosscard.sync.weights:is_sharded",
+        "announce": "crosscard.sync.sender.sharded:broadcast_outcome",
+        "follow": "crosscard.sync.sender.sharded:receive_outcome",
+        "is_follower": "crosscard.sync.sender.sharded:is_other_rank",
+    },
+    "crosscard.sync.snapshot": {"Snapshot": "crosscard.sync.sender.snapshot:SnapshotPolicy"},
     "crosscard.sync.source": {
         "Held": "crosscard.sync.weights:Held",
         "Survey": "crosscard.sync.weights:Survey",
@@ -58,4 +71,16 @@ NAMES: dict[str, dict[str, str]] = {
     },
 }
 
-MEMBERS: dict[str, dict[str, str]] = {}
+MEMBERS: dict[str, dict[str, str]] = {
+    "crosscard.sync.control.channel:Channel": {"farewell": "close_reason"},
+    "crosscard.sync.control.messages:Admit": {"door": "local_socket"},
+    "crosscard.sync.control.messages:Hello": {"seat": "location"},
+    "crosscard.sync.device:Device": {
+        "beside": "side_stream",
+        "follow": "wait_event",
+        "mark": "record_event",
+        "seat": "location",
+    },
+    "crosscard.sync.sender.peers:Peers": {"holdup": "late_receiver_error"},
+    "crosscard.sync.sender.source:Source": {"follows": "only_gathers"},
+}

@@ -10,12 +10,12 @@ import torch
 from numpy.typing import NDArray
 
 from crosscard.errors import UsageError
-from crosscard.sync.control.messages import Seat
+from crosscard.sync.control.messages import Location
 
 _MASKS = {"cuda": ("CUDA_VISIBLE_DEVICES",), "xpu": ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR"), "cpu": ()}
 
-Mark = torch.Event | None
-"""A point in a card's work. None on the CPU, where work is done when its call returns."""
+Event = torch.Event | None
+"""A point in a card's queue of work. None on the CPU, where work is done when its call returns."""
 
 
 class CardMemory(NamedTuple):
@@ -25,8 +25,8 @@ class CardMemory(NamedTuple):
     peak: int
 
 
-def reached(mark: Mark) -> bool:
-    return mark is None or mark.query()
+def reached(event: Event) -> bool:
+    return event is None or event.query()
 
 
 class Device:
@@ -44,7 +44,7 @@ class Device:
     def current(self) -> contextlib.AbstractContextManager[Any]:
         return torch.accelerator.device_index(self.where.index) if self.is_card else contextlib.nullcontext()
 
-    def mark(self) -> Mark:
+    def record_event(self) -> Event:
         """The end of the work queued so far on the current stream."""
         if not self.is_card:
             return None
@@ -52,12 +52,12 @@ class Device:
         event.record()
         return event
 
-    def follow(self, mark: Mark) -> None:
-        """Make later work on the current stream wait for `mark`."""
-        if mark is not None:
-            mark.wait()
+    def wait_event(self, event: Event) -> None:
+        """Make later work on the current stream wait for `event`."""
+        if event is not None:
+            event.wait()
 
-    def beside(self, after: Mark, name: str = "transfers") -> contextlib.AbstractContextManager[Any]:
+    def side_stream(self, after: Event, name: str = "transfers") -> contextlib.AbstractContextManager[Any]:
         """Queue transfers on a stream of their own, so that they overlap the kernels."""
         if not self.is_card:
             return contextlib.nullcontext()
@@ -91,10 +91,10 @@ class Device:
             return CardMemory(total, total, peak)
         return CardMemory(total, free + stats["reserved_bytes"]["all"]["current"], peak)
 
-    def seat(self) -> Seat:
+    def location(self) -> Location:
         count = self._module.device_count() if self.is_card else 0
         visible = tuple(str(self._module.get_device_properties(index).uuid) for index in range(count))
-        return Seat(
+        return Location(
             pid=os.getpid(),
             host=Path("/proc/sys/kernel/random/boot_id").read_text().strip(),  # the same in every container of a host
             device=self.where.type,

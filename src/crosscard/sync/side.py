@@ -17,7 +17,7 @@ from crosscard.sync.control.address import Address
 from crosscard.sync.control.waiting import Waiter
 from crosscard.sync.device import Device
 
-E = TypeVar("E", bound="Endpoint")
+E = TypeVar("E", bound="Side")
 
 _CARD_SPIN = 0.02
 # The CPU's allocator, and an Intel driver outside torch's allocator, raise a plain RuntimeError.
@@ -39,7 +39,7 @@ def _forget_locals(error: BaseException | None) -> None:
         error = error.__context__
 
 
-class Endpoint(ABC):
+class Side(ABC):
     def __init__(self, address: str | os.PathLike[str], timeout: float, token: str | None) -> None:
         if torch.__version__ < "2.9":
             raise UsageError(f"torch is {torch.__version__}, and crosscard needs 2.9 or later. Upgrade it.")

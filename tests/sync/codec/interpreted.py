@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from crosscard.sync.codec.baseline import Snapshot
 from crosscard.sync.codec.cpu.encoder import TorchEncoder
 from crosscard.sync.codec.cpu.writer import TorchWriter
 from crosscard.sync.codec.interface import Job
@@ -36,7 +37,7 @@ class Codec:
         regions = place(routes, self.image, {name: index for index, name in enumerate(sent)})
         self.entries = [placed.entry for placed in regions]
         self.writer = FusedWriter(regions, CPU) if fused == "writer" else TorchWriter(self.image, regions, CPU, None)
-        self.sink, self.snapshot = Recorder(CPU), CPU.empty(self.image.padded)
+        self.sink, self.snapshot = Recorder(CPU), Snapshot(CPU.empty(self.image.padded))
 
     def sync(self, stream=False, **job):
         self.sink.clear()

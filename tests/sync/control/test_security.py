@@ -58,7 +58,7 @@ def tcp(monkeypatch):
 @pytest.fixture
 def elsewhere(monkeypatch):
     """The receiver cannot reach the sender's local socket, as on another host."""
-    monkeypatch.setattr(dialer, "_try_door", lambda _: None)
+    monkeypatch.setattr(dialer, "_connect_locally", lambda _: None)
 
 
 def test_the_socket_is_private_under_any_umask(address):

@@ -6,7 +6,7 @@ import torch
 from crosscard import ResourceError
 from crosscard.sync.device import CardMemory
 from crosscard.sync.sender import snapshot as snapshot_module
-from crosscard.sync.sender.snapshot import Snapshot
+from crosscard.sync.sender.snapshot import SnapshotPolicy
 from tests.sync.pairs import Pair, assert_same, model, nudge
 
 GIB = 1 << 30
@@ -28,7 +28,7 @@ class Card:
 
 
 def snapshot_on(card, forced=False):
-    return Snapshot(4 * GIB, card, forced)
+    return SnapshotPolicy(4 * GIB, card, forced)
 
 
 def refuse(*_):

@@ -9,16 +9,16 @@ import msgspec
 import pytest
 
 from crosscard import UsageError
-from crosscard.sync.control.messages import Seat
+from crosscard.sync.control.messages import Location
 from crosscard.sync.device import Device
 from crosscard.sync.transport import group
 from crosscard.sync.transport.choice import choose_transport
 from tests.sync.pairs import Pair, assert_same, model
 
-TRAINER = Seat(11, "host", "xpu", "A", ("A", "B"), "")
-SERVER = Seat(22, "host", "xpu", "B", ("A", "B"), "")
-MASKED_TRAINER = Seat(11, "host", "xpu", "A", ("A",), "ZE_AFFINITY_MASK=0")
-MASKED_SERVER = Seat(22, "host", "xpu", "B", ("B",), "ZE_AFFINITY_MASK=1")
+TRAINER = Location(11, "host", "xpu", "A", ("A", "B"), "")
+SERVER = Location(22, "host", "xpu", "B", ("A", "B"), "")
+MASKED_TRAINER = Location(11, "host", "xpu", "A", ("A",), "ZE_AFFINITY_MASK=0")
+MASKED_SERVER = Location(22, "host", "xpu", "B", ("B",), "ZE_AFFINITY_MASK=1")
 OVERRIDE = "CROSSCARD_ALLOW_HIDDEN_PEERS"
 
 moved = msgspec.structs.replace
@@ -70,8 +70,8 @@ def test_the_user_may_override_the_refusal(monkeypatch):
 
 
 def test_both_sides_hear_the_refusal_before_any_group_is_made(address, monkeypatch):
-    seats = iter([MASKED_SERVER, MASKED_TRAINER])  # the receiver speaks first
-    monkeypatch.setattr(Device, "seat", lambda _: next(seats))
+    locations = iter([MASKED_SERVER, MASKED_TRAINER])  # the receiver speaks first
+    monkeypatch.setattr(Device, "location", lambda _: next(locations))
     monkeypatch.setattr(group, "make_backend", None)
     held = model(seed=50)
     with Pair(address, held, transport="xccl") as pair, pytest.raises(UsageError, match="xccl could hang"):

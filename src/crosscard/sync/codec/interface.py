@@ -7,8 +7,9 @@ from typing import Literal, NamedTuple, Protocol
 
 import torch
 
+from crosscard.sync.codec.baseline import Baseline
 from crosscard.sync.control.messages import Frame, Holding
-from crosscard.sync.device import Device, Mark
+from crosscard.sync.device import Device, Event
 from crosscard.sync.format.checksum import Totals
 from crosscard.sync.format.image import Image
 
@@ -23,12 +24,12 @@ class Sink(Protocol):
     def buffers(self) -> Sequence[torch.Tensor]: ...
     def acquire(self) -> int: ...
     def give_back(self, slot: int) -> None: ...
-    def ship(self, frame: Frame, encoded: Mark) -> None: ...
-    def wait(self, mark: Mark) -> None: ...
+    def ship(self, frame: Frame, encoded: Event) -> None: ...
+    def wait(self, event: Event) -> None: ...
 
 
 class Job(NamedTuple):
-    snapshot: torch.Tensor | None = None
+    baseline: Baseline | None = None
     """Brought up to date with whatever is sent."""
     compare: bool = False
     xor: bool = False
@@ -90,5 +91,5 @@ class Writer(ABC):
         """Read these blocks' checksums from the live weights."""
 
     @abstractmethod
-    def totals(self, wait: Callable[[Mark], None]) -> Totals:
+    def totals(self, wait: Callable[[Event], None]) -> Totals:
         """Each region's checksum, once every write is done."""

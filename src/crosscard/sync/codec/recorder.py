@@ -4,7 +4,7 @@ import torch
 
 from crosscard.sync.control.messages import Frame
 from crosscard.sync.control.waiting import Waiter
-from crosscard.sync.device import Device, Mark, reached
+from crosscard.sync.device import Device, Event, reached
 from crosscard.sync.format.frames import SLOT_BYTES
 
 
@@ -27,8 +27,8 @@ class Recorder:
     def give_back(self, slot: int) -> None:
         pass
 
-    def ship(self, frame: Frame, encoded: Mark) -> None:
+    def ship(self, frame: Frame, encoded: Event) -> None:
         self.frames.append((frame, self.buffers[frame.slot][: frame.size]))
 
-    def wait(self, mark: Mark) -> None:
-        Waiter(60).until(lambda: reached(mark), f"a trial of the kernels on {self._device.where}")
+    def wait(self, event: Event) -> None:
+        Waiter(60).until(lambda: reached(event), f"a trial of the kernels on {self._device.where}")

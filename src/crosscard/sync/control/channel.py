@@ -59,7 +59,7 @@ class Channel:
         self.waiter = waiter
         self.limit = MAX_MESSAGE
         self.traffic = 0
-        self.farewell: Failure | Goodbye | None = None
+        self.close_reason: Failure | Goodbye | None = None
         """What the peer said as it left. One that died said nothing."""
         self.descriptor: int | None = None
         self._buffer = bytearray()
@@ -100,7 +100,7 @@ class Channel:
                 return None
             self._fill()
         if isinstance(message, Failure | Goodbye):
-            self.farewell = message
+            self.close_reason = message
             raise message.error(_capital(self.peer)) if isinstance(message, Failure) else self._lost()
         return message
 
@@ -177,7 +177,7 @@ class Channel:
         return message
 
     def _lost(self) -> PeerLostError:
-        how = "closed the connection" if self.farewell else "died or was cut off"
+        how = "closed the connection" if self.close_reason else "died or was cut off"
         return PeerLostError(f"{_capital(self.peer)} {how}. The next sync reconnects, once it is running again.")
 
 

@@ -38,27 +38,27 @@ def authenticate(address: Address, sock: socket.socket, waiter: Waiter) -> Chann
         admit = channel.expect(Admit, "prove the token")
         address.check_signature(b"sender", nonce, admit.mac)
         channel.limit = MAX_MESSAGE
-        door = _try_door(admit.door)
-        if door is None and not address.token:
+        local = _connect_locally(admit.local_socket)
+        if local is None and not address.token:
             raise ProtocolError(
                 f"The sender at {address.text} is another user's or host's. Set CROSSCARD_TOKEN on both sides."
             )
     except BaseException as error:
         channel.close(error)
         raise
-    if door is None:
+    if local is None:
         return channel
     channel.close()
-    return Channel(door, channel.peer, waiter)
+    return Channel(local, channel.peer, waiter)
 
 
-def _try_door(name: str) -> socket.socket | None:
+def _connect_locally(name: str) -> socket.socket | None:
     if name.startswith("crosscard-"):
         with contextlib.suppress(OSError, ProtocolError), contextlib.ExitStack() as unless_ours:
-            door = unless_ours.enter_context(_connect(socket.AF_UNIX, "\0" + name, 1.0))
-            check_same_user(door)
+            local = unless_ours.enter_context(_connect(socket.AF_UNIX, "\0" + name, 1.0))
+            check_same_user(local)
             unless_ours.pop_all()
-            return door
+            return local
     return None
 
 

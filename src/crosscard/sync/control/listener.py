@@ -20,7 +20,7 @@ _HANDSHAKE_SECONDS = 5.0
 class Listener:
     def __init__(self, address: Address) -> None:
         self._address = address
-        self._door = f"crosscard-{secrets.token_hex(16)}"
+        self._local_socket = f"crosscard-{secrets.token_hex(16)}"
         self.sockets = [_bind(address)]
         self._unlink = None
         if address.host is None:
@@ -28,7 +28,7 @@ class Listener:
         else:
             # Only a Unix socket can pass the ring. An abstract one leaves no file, and stops at the host's edge.
             self.sockets.append(own(socket.socket(socket.AF_UNIX)))
-            self.sockets[1].bind("\0" + self._door)
+            self.sockets[1].bind("\0" + self._local_socket)
             self.sockets[1].listen(socket.SOMAXCONN)
 
     def accept(self, timeout: float) -> Channel | None:
@@ -48,7 +48,7 @@ class Listener:
         channel.send(Challenge(nonce))
         proof = channel.expect(Proof, "prove the token")
         self._address.check_signature(b"receiver", nonce, proof.mac)
-        channel.send(Admit(self._address.sign(b"sender", proof.nonce), self._door))
+        channel.send(Admit(self._address.sign(b"sender", proof.nonce), self._local_socket))
         channel.limit = MAX_MESSAGE if self._address.token else HANDSHAKE_MESSAGE
         hello = channel.expect(Hello, "introduce itself")
         if not self._address.token:

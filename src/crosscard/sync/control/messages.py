@@ -12,7 +12,7 @@ from crosscard.text import printable
 
 PROTOCOL = 1
 
-Transport = Literal["shm", "xccl", "nccl", "gloo"]
+TransportName = Literal["shm", "xccl", "nccl", "gloo"]
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Row = tuple[str, str, Annotated[tuple[int, ...], msgspec.Meta(max_length=MAX_DIMS)], str | None]
 """A `TensorSpec`, with its dtype by name."""
@@ -40,11 +40,11 @@ class Proof(Message, frozen=True):
 
 class Admit(Message, frozen=True):
     mac: bytes
-    door: str
+    local_socket: str
     """An abstract Unix socket, which a receiver on the sender's host moves to."""
 
 
-class Seat(msgspec.Struct, frozen=True):
+class Location(msgspec.Struct, frozen=True):
     """Where a process runs, and which cards it uses and sees."""
 
     pid: int
@@ -57,7 +57,7 @@ class Seat(msgspec.Struct, frozen=True):
 
 
 class Hello(Message, frozen=True):
-    seat: Seat
+    location: Location
     replica: str | None
     manifest: Rows | None
 
@@ -65,7 +65,7 @@ class Hello(Message, frozen=True):
 class Welcome(Message, frozen=True):
     """For `shm`, the ring's descriptor travels with it; for a collective, it names the group's store."""
 
-    transport: Transport
+    transport: TransportName
     host: str = ""
     port: Annotated[int, msgspec.Meta(ge=0, le=65535)] = 0
     prefix: str = ""

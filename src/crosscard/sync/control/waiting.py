@@ -43,7 +43,7 @@ class Waiter:
             raise UsageError(f"timeout is {timeout!r}. Give a finite number of seconds above 0.")
         self.timeout = timeout
         self.spin = 0.0
-        """Seconds to poll without sleeping. Beside a card, a sleep is longer than most of the waits."""
+        """Seconds to poll without sleeping. With a card, a sleep is longer than most of the waits."""
         self.interruption: BaseException | None = None
 
     def until(

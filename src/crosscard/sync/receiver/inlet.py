@@ -10,7 +10,7 @@ import torch
 from crosscard.errors import ChecksumError, ProtocolError
 from crosscard.sync.control.channel import Channel
 from crosscard.sync.control.messages import End, Frame, Linked, Message, Release, Welcome
-from crosscard.sync.device import Device, Mark, reached
+from crosscard.sync.device import Device, Event, reached
 from crosscard.sync.format.frames import SLOTS, check_frame
 from crosscard.sync.format.packing import unpack
 from crosscard.sync.transport.bridge import PATTERN_BYTES, Bridge, pattern
@@ -30,8 +30,8 @@ class Inlet:
             if descriptor is not None:
                 os.close(descriptor)
         self._queue: deque[Frame | End] = deque()
-        self._uploads: deque[tuple[int, Mark]] = deque()
-        self._consumed: list[Mark] = [device.mark()] * SLOTS
+        self._uploads: deque[tuple[int, Event]] = deque()
+        self._consumed: list[Event] = [device.record_event()] * SLOTS
         self._busy_since = 0.0
         self.seconds: dict[str, float] = {}
 
@@ -64,16 +64,16 @@ class Inlet:
             if not self._uploads:
                 self._busy_since = time.perf_counter()
             uploaded = self._upload(frame)
-            self._device.follow(uploaded)
+            self._device.wait_event(uploaded)
             if not self._device.is_card:
                 self._add("upload", self._busy_since)
             yield frame, self._bridge.buffers[frame.slot][: frame.size]
-            self._consumed[frame.slot] = self._device.mark()
+            self._consumed[frame.slot] = self._device.record_event()
             self._uploads.append((frame.slot, uploaded))
         self._channel.waiter.until(self._release, f"uploads to {self._device.where}")
 
-    def wait(self, mark: Mark) -> None:
-        self._channel.waiter.until(lambda: reached(mark), f"the writes on {self._device.where}")
+    def wait(self, event: Event) -> None:
+        self._channel.waiter.until(lambda: reached(event), f"the writes on {self._device.where}")
 
     def close(self) -> None:
         if self._group:
@@ -111,13 +111,13 @@ class Inlet:
             self._start_arrival(self._group, frame.slot, frame.packed or frame.size)
 
     def _start_arrival(self, group: Group, slot: int, size: int) -> None:
-        with self._device.beside(self._consumed[slot], "arrivals"):
+        with self._device.side_stream(self._consumed[slot], "arrivals"):
             group.start(slot, (self._bridge.buffers if group.on_card else self._bridge.host)[slot][:size])
 
     def _arrived(self, slot: int) -> bool:
         return self._group.finished(slot) if self._group else self._bridge.fetched(slot)
 
-    def _upload(self, frame: Frame) -> Mark:
+    def _upload(self, frame: Frame) -> Event:
         host = self._bridge.host[frame.slot]
         if frame.packed:
             if self._on_card:

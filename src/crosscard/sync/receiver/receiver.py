@@ -30,7 +30,7 @@ from crosscard.sync.receiver.inlet import Inlet
 from crosscard.sync.receiver.subscriber import Subscriber
 from crosscard.sync.receiver.target import Target
 from crosscard.sync.report import Report
-from crosscard.sync.side import Endpoint
+from crosscard.sync.side import Side
 from crosscard.sync.weights import Held
 
 
@@ -47,7 +47,7 @@ class _Connection:
     idle: bool = True
 
 
-class Receiver(Endpoint):
+class Receiver(Side):
     """Updates `weights` in place from the sender at `address`. `timeout` bounds each wait, in seconds.
 
     After any failure the connection is dropped: the next `receive` makes a new one, and its sync is dense.
@@ -92,7 +92,7 @@ class Receiver(Endpoint):
             self._connection.channel.check_alive()
         except CrosscardError as error:
             lost = type(error)(*error.args)  # a copy, as the error and this frame would keep each other alive
-            failed = isinstance(self._connection.channel.farewell, Failure)
+            failed = isinstance(self._connection.channel.close_reason, Failure)
         else:
             return self._connection, self._connection.inlet
         # The sender left before this call. Carry on if one is there now; after a failure, only if it is trying again.
@@ -109,7 +109,7 @@ class Receiver(Endpoint):
     def _dial(self, for_socket: Waiter, for_welcome: Waiter) -> tuple[_Connection, Inlet]:
         manifest = self._target.manifest()
         device = Device(self._target.device)
-        hello = Hello(device.seat(), self._target.replica, None if manifest is None else rows_of(manifest))
+        hello = Hello(device.location(), self._target.replica, None if manifest is None else rows_of(manifest))
         sock = reach(self._address, for_socket)
         self._connection = connection = _Connection(authenticate(self._address, sock, for_welcome), device)
         connection.channel.send(hello)

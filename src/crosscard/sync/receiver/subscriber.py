@@ -95,5 +95,5 @@ class Subscriber:
         tensors = assembler.tensors(inlet.frames(first, self.image.blocks))
         self._target.load(tensors)
         deque(tensors, maxlen=0)
-        inlet.wait(self._device.mark())
+        inlet.wait(self._device.record_event())
         return assembler.totals, assembler.holding

@@ -23,11 +23,11 @@ from crosscard.sync.control.messages import (
     Ready,
     Release,
     Sums,
-    Transport,
+    TransportName,
     Welcome,
 )
 from crosscard.sync.control.waiting import Waiter
-from crosscard.sync.device import Device, Mark, reached
+from crosscard.sync.device import Device, Event, reached
 from crosscard.sync.format.frames import SLOTS
 from crosscard.sync.format.packing import SLOW_LINK, pack
 from crosscard.sync.transport.bridge import PATTERN_BYTES, Bridge
@@ -65,7 +65,7 @@ class Peer:
 
 class _Shipment(NamedTuple):
     frame: Frame
-    encoded: Mark
+    encoded: Event
 
 
 class Outlet:
@@ -84,7 +84,7 @@ class Outlet:
     def buffers(self) -> Sequence[torch.Tensor]:
         return self._bridge.buffers
 
-    def link(self, channel: Channel, hello: Hello, transport: Transport, host: str) -> Peer:
+    def link(self, channel: Channel, hello: Hello, transport: TransportName, host: str) -> Peer:
         """Set up the path to a new receiver, and try it on a known pattern."""
         speed = self._bridge.try_download()
         group = None if transport == "shm" else Group(transport, channel, self.device)
@@ -93,7 +93,7 @@ class Outlet:
                 channel.send(Welcome(transport), self._ring.fileno())
             else:
                 group.host(host)
-                with self.device.beside(self.device.mark()):
+                with self.device.side_stream(self.device.record_event()):
                     group.start(0, self._payload(group, 0, PATTERN_BYTES))
             linked = channel.expect(Linked, "try the link")
         except BaseException:
@@ -122,7 +122,7 @@ class Outlet:
     def give_back(self, slot: int) -> None:
         self._free.append(slot)
 
-    def ship(self, frame: Frame, encoded: Mark) -> None:
+    def ship(self, frame: Frame, encoded: Event) -> None:
         """Send the frame in a slot, once the device reaches `encoded`."""
         if not self._shipments:
             self._busy_since = time.perf_counter()
@@ -131,9 +131,9 @@ class Outlet:
         self._shipments.append(_Shipment(frame, encoded))
         self._pump()
 
-    def wait(self, mark: Mark) -> None:
-        """Keep frames moving until the device reaches `mark`."""
-        self._until(lambda: reached(mark), lambda peer: False)
+    def wait(self, event: Event) -> None:
+        """Keep frames moving until the device reaches `event`."""
+        self._until(lambda: reached(event), lambda peer: False)
 
     def end(self) -> None:
         self._until(lambda: not self._shipments and all(peer.ready for peer in self._peers), lambda p: not p.ready)
@@ -186,7 +186,7 @@ class Outlet:
         if not any(slot in other.slots for other in self._peers):
             self._free.append(slot)
 
-    def _publish(self, frame: Frame, encoded: Mark) -> None:
+    def _publish(self, frame: Frame, encoded: Event) -> None:
         self.touched = True
         packed = b""
         if frame.kind != "dense" and frame.size and any(peer.slow for peer in self._peers):
@@ -197,7 +197,7 @@ class Outlet:
             peer.channel.send(msgspec.structs.replace(frame, packed=len(packed)) if use_packed else frame)
             peer.channel.traffic += len(packed) if use_packed else frame.size
             if peer.group and frame.size:
-                with self.device.beside(encoded):
+                with self.device.side_stream(encoded):
                     if use_packed:
                         payload = torch.frombuffer(bytearray(packed), dtype=torch.uint8).to(peer.group.where)
                     else:

@@ -11,7 +11,7 @@ from crosscard.errors import CrosscardError, DeadlineError, MismatchError, PeerL
 from crosscard.sync.control.address import Address
 from crosscard.sync.control.channel import Channel, VersionError
 from crosscard.sync.control.listener import Listener
-from crosscard.sync.control.messages import Accept, Entries, Failure, Goodbye, Offer, Prepared, Transport, rows_of
+from crosscard.sync.control.messages import Accept, Entries, Failure, Goodbye, Offer, Prepared, TransportName, rows_of
 from crosscard.sync.control.waiting import GRACE, Waiter
 from crosscard.sync.format.manifest import TensorSpec, check_cast, no_place, parse_dtype, parse_manifest
 from crosscard.sync.sender.outlet import Outlet, Peer
@@ -25,18 +25,18 @@ def replica_of(peer: Peer) -> Hashable:
 
 
 def _last_error(peer: Peer) -> str | None:
-    return peer.channel.farewell.kind if isinstance(peer.channel.farewell, Failure) else None
+    return peer.channel.close_reason.kind if isinstance(peer.channel.close_reason, Failure) else None
 
 
 def _is_silent(peer: Peer) -> bool:
     try:
-        return peer.channel.farewell is None and peer.channel.poll() is None
+        return peer.channel.close_reason is None and peer.channel.poll() is None
     except CrosscardError:
         return False
 
 
 class Peers:
-    def __init__(self, address: Address, transport: Transport | None, waiter: Waiter) -> None:
+    def __init__(self, address: Address, transport: TransportName | None, waiter: Waiter) -> None:
         self._address, self._transport, self._waiter = address, transport, waiter
         self._listener = Listener(address)
         self.linked: list[Peer] = []
@@ -73,7 +73,7 @@ class Peers:
             except CrosscardError as error:
                 self.linked.remove(peer)
                 peer.close()
-                if peer.channel.farewell is None:
+                if peer.channel.close_reason is None:
                     self._note_death(error)
 
     def expected(self) -> tuple[list[TensorSpec], list[tuple[str, str]]]:
@@ -101,13 +101,15 @@ class Peers:
             peer.channel.expect(Prepared, "prepare for the sync")
         return entries
 
-    def holdup(self) -> DeadlineError | None:
-        """A receiver that tires of waiting blames the sender. Name the ones that the sender was waiting for."""
-        tired = [peer for peer in self.linked if _last_error(peer) == DeadlineError.__name__]
+    def late_receiver_error(self) -> DeadlineError | None:
+        """A receiver that times out blames the sender. Name the ones that the sender was waiting for."""
+        timed_out = [peer for peer in self.linked if _last_error(peer) == DeadlineError.__name__]
         late = [
             peer
             for peer in self.linked
-            if tired and (not peer.ready or peer.slots or (tired[0].sums and not peer.sums)) and _is_silent(peer)
+            if timed_out
+            and (not peer.ready or peer.slots or (timed_out[0].sums and not peer.sums))
+            and _is_silent(peer)
         ]
         if not late:
             return None
@@ -154,18 +156,18 @@ class Peers:
                 log.warning("Refused a connection to %s: %s", self._address.text, error)
                 self._refusal = f", and one was refused ({error})"
             return
-        channel.peer, channel.waiter = f"the receiver (process {hello.seat.pid})", self._waiter
+        channel.peer, channel.waiter = f"the receiver (process {hello.location.pid})", self._waiter
         waiting = False
         try:
             channel.check_alive()
             waiting = True
-            transport = choose_transport(self._transport, outlet.device.seat(), hello.seat, channel.local)
+            transport = choose_transport(self._transport, outlet.device.location(), hello.location, channel.local)
             self.linked.append(outlet.link(channel, hello, transport, self._address.host or "127.0.0.1"))
         except BaseException as error:
             channel.close(error)
-            if isinstance(channel.farewell, Goodbye):  # it tired of waiting before this sync began
+            if isinstance(channel.close_reason, Goodbye):  # it timed out before this sync began
                 return
-            died = isinstance(error, PeerLostError) and not channel.farewell
+            died = isinstance(error, PeerLostError) and not channel.close_reason
             if not isinstance(error, CrosscardError) or (waiting and not died):
                 raise
             # Its replacement may be next in the queue.

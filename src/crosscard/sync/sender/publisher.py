@@ -9,6 +9,7 @@ import torch
 
 from crosscard.errors import ChecksumError, ProtocolError
 from crosscard.sync.codec import make_encoder
+from crosscard.sync.codec.baseline import Baseline
 from crosscard.sync.codec.interface import MAX_SHARE, Job
 from crosscard.sync.control.messages import Sums
 from crosscard.sync.format.checksum import Totals
@@ -18,7 +19,7 @@ from crosscard.sync.report import Report, Verified
 from crosscard.sync.sender.audit import Audit
 from crosscard.sync.sender.outlet import Outlet, Peer
 from crosscard.sync.sender.peers import replica_of
-from crosscard.sync.sender.snapshot import Snapshot
+from crosscard.sync.sender.snapshot import SnapshotPolicy
 from crosscard.sync.sender.source import Source
 
 Delta = bool | Literal["auto"]
@@ -30,7 +31,7 @@ class Publisher:
     def __init__(self, image: Image, outlet: Outlet, delta: Delta, checksum: bool) -> None:
         self.image, self._outlet, self._delta, self._checksum = image, outlet, delta, checksum
         self._encoder = make_encoder(image, outlet.device)
-        self._snapshot = Snapshot(image.padded, outlet.device, forced=delta is True)
+        self._snapshot = SnapshotPolicy(image.padded, outlet.device, forced=delta is True)
         self._absent: Collection[int] = ()
         self._audit: Audit | None = None
         self._audited: list[Peer] = []
@@ -49,7 +50,6 @@ class Publisher:
         waited = self._outlet.seconds["wait"]
         self._outlet.end()
         expected = self._encoder.totals(self._outlet)
-        repair_from = self._snapshot.data
         self._snapshot.review()  # while the receivers finish
         sums = self._outlet.sums()
         stages = {
@@ -58,11 +58,11 @@ class Publisher:
             **self._outlet.seconds,
             **{stage: max(each.stages.get(stage, 0.0) for each in sums) for stage in ("upload", "apply")},
         }
-        # The snapshot is stale for a tied name that the last stream left out.
+        # The baseline is stale for a tied name that the last stream left out.
         stale = set(self._absent) - source.absent if job.compare else set()
         wrong = self._failures(peers, sums, expected) - source.absent - stale
         if wrong or stale:
-            self._repair(wrong, stale, source, repair_from, expected, peers)
+            self._repair(wrong, stale, source, job.baseline, expected, peers)
         self._absent = source.absent
         if job.compare and not tally.deltas:
             dense_reason = "so much changed that dense frames were cheaper"
@@ -82,13 +82,13 @@ class Publisher:
 
     def _plan(self, peers: Sequence[Peer], seen_a_step: bool) -> tuple[Job, str | None]:
         speed = min((peer.speed for peer in peers if peer.group), default=None)
-        filled = self._snapshot.data is not None
+        filled = self._snapshot.baseline is not None
         reason = next((peer.holding.dense_reason for peer in peers if peer.holding and peer.holding.dense_reason), None)
         if self._delta is False:
             reason = "delta=False"
         reason = reason or self._encoder.objection(speed, forced=self._delta is True, filled=filled)
         if reason:
-            self._snapshot.data = None
+            self._snapshot.drop()
         elif not filled:
             first = "this sync fills the snapshot" if seen_a_step else "the first sync is dense"
             reason = self._snapshot.take(seen_a_step) or first
@@ -100,7 +100,7 @@ class Publisher:
         xor = self._checksum and once and packed
         weigh = reason is None and self._delta is not True
         limit = self._encoder.break_even(speed) if weigh else MAX_SHARE
-        return Job(self._snapshot.data, reason is None, xor, self._checksum, limit, packed), reason
+        return Job(self._snapshot.baseline, reason is None, xor, self._checksum, limit, packed), reason
 
     def _failures(self, peers: Sequence[Peer], sums: Sequence[Sums], expected: Totals) -> set[int]:
         for peer, each in zip(peers, sums, strict=True):
@@ -117,22 +117,22 @@ class Publisher:
         wrong: set[int],
         stale: set[int],
         source: Source,
-        snapshot: torch.Tensor | None,
+        baseline: Baseline | None,
         expected: Totals,
         peers: Sequence[Peer],
     ) -> None:
         indices = sorted(wrong | stale)
         if source.resident:
             tensors = [source.resident[self.image.entries[index].name] for index in indices]
-        elif snapshot is not None:
-            tensors = [self.image.view(snapshot, index) for index in indices]
+        elif baseline is not None:
+            tensors = [baseline.entry(self.image, index) for index in indices]
         else:
             raise self._failed(wrong, "and the stream that held them has passed. Send the version again")
         if self._verified(peers) == "transfer":
             raise self._failed(wrong, "on their way to a receiver's own loader. Send the version again")
-        job = Job(snapshot if source.resident else None, checksum=self._checksum, repair=True)
+        job = Job(baseline if source.resident else None, checksum=self._checksum, repair=True)
         self._encoder.encode(zip(indices, tensors, strict=True), self._outlet, job)
-        # A copy from the snapshot must still match the sum of what the stream gave.
+        # A copy from the baseline must still match the sum of what the stream gave.
         renewed = indices if source.resident else sorted(stale)
         expected[renewed] = self._encoder.totals(self._outlet)[renewed]
         self._outlet.end()

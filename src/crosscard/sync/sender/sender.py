@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 import torch
 
 from crosscard.errors import CrosscardError, PeerLostError, ResourceError, UsageError
-from crosscard.sync.control.messages import Commit, Transport
+from crosscard.sync.control.messages import Commit, TransportName
 from crosscard.sync.device import Device
 from crosscard.sync.format.image import Image
 from crosscard.sync.format.manifest import TensorSpec, parse_manifest
@@ -20,13 +20,13 @@ from crosscard.sync.sender.outlet import Outlet
 from crosscard.sync.sender.peers import Peers
 from crosscard.sync.sender.publisher import Delta, Publisher
 from crosscard.sync.sender.source import Source, Weights, on_every_rank
-from crosscard.sync.side import Endpoint
+from crosscard.sync.side import Side
 from crosscard.sync.weights import Survey
 
 Manifest = Iterable[Sequence[Any]]
 
 
-class Sender(Endpoint):
+class Sender(Side):
     """Listens at `address`, and keeps its receivers' weights equal to those it is given.
 
     `receivers` is the number that a sync waits for; more may join. `timeout` bounds each wait, in seconds.
@@ -37,7 +37,7 @@ class Sender(Endpoint):
         self,
         address: str | os.PathLike[str],
         receivers: int = 1,
-        transport: Transport | Literal["auto"] = "auto",
+        transport: TransportName | Literal["auto"] = "auto",
         delta: Delta = "auto",
         timeout: float = 60,
         *,
@@ -45,8 +45,8 @@ class Sender(Endpoint):
         token: str | None = None,
     ) -> None:
         super().__init__(address, timeout, token)
-        if transport != "auto" and transport not in get_args(Transport):
-            raise UsageError(f"transport is {transport!r}. Choose auto, {', '.join(get_args(Transport))}.")
+        if transport != "auto" and transport not in get_args(TransportName):
+            raise UsageError(f"transport is {transport!r}. Choose auto, {', '.join(get_args(TransportName))}.")
         if delta != "auto" and not isinstance(delta, bool):
             raise UsageError(f"delta is {delta!r}. Choose 'auto', True or False.")
         if isinstance(receivers, bool) or not isinstance(receivers, int) or receivers < 1:
@@ -61,7 +61,7 @@ class Sender(Endpoint):
         self._offered: list[TensorSpec] | None = None
         self._parsed: tuple[list[Sequence[Any]], list[TensorSpec]] = ([], [])
         # Another rank may only be here to gather for rank 0, which holds the address; its weights will tell.
-        self._peers = None if sharded.is_follower() else Peers(self._address, self._transport, self._waiter)
+        self._peers = None if sharded.is_other_rank() else Peers(self._address, self._transport, self._waiter)
 
     @property
     def connected(self) -> int:
@@ -85,7 +85,7 @@ class Sender(Endpoint):
         def send() -> Report | None:
             with self._call():
                 source.inspect(self._survey, look_ahead=self._peers is None)
-                return None if source.follows else self._send(source, manifest, started)
+                return None if source.only_gathers else self._send(source, manifest, started)
 
         return on_every_rank(source, send)
 
@@ -123,8 +123,8 @@ class Sender(Endpoint):
             try:
                 report = publisher.publish(self._version + 1, source, entries, peers.linked)
             except PeerLostError as error:
-                if holdup := peers.holdup():
-                    raise holdup from error
+                if late := peers.late_receiver_error():
+                    raise late from error
                 raise
         report = dataclasses.replace(
             report,

@@ -26,11 +26,11 @@ def whole(tensor: Any) -> torch.Tensor:
     return gathered.wait() if hasattr(gathered, "wait") else gathered
 
 
-def is_follower() -> bool:
+def is_other_rank() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_rank() > 0
 
 
-def announce(outcome: Report | BaseException, device: torch.device) -> None:
+def broadcast_outcome(outcome: Report | BaseException, device: torch.device) -> None:
     """Give the other ranks the result of rank 0's sync."""
     if isinstance(outcome, Report):
         message = _Outcome(report=outcome)
@@ -39,7 +39,7 @@ def announce(outcome: Report | BaseException, device: torch.device) -> None:
     _broadcast(msgspec.msgpack.encode(message), device)
 
 
-def follow(device: torch.device) -> Report:
+def receive_outcome(device: torch.device) -> Report:
     """Return or raise what rank 0 did. The trainer's process group sets the deadline."""
     outcome = msgspec.msgpack.decode(_broadcast(b"", device), type=_Outcome)
     if outcome.report is not None:

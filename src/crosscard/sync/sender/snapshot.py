@@ -1,10 +1,11 @@
-"""The sender's copy of the last version, and the rule for when its memory can be spared."""
+"""The rule for when the sender can spare the memory for a copy of the last version."""
 
 import contextlib
 
 import torch
 
 from crosscard.errors import ResourceError
+from crosscard.sync.codec.baseline import Baseline, Snapshot
 from crosscard.sync.device import Device
 from crosscard.sync.host_memory import available_host_memory
 
@@ -13,12 +14,22 @@ _MARGIN = 0.10
 _HOST_MARGIN = 1 << 30
 
 
-class Snapshot:
+class SnapshotPolicy:
+    """Takes the memory for a snapshot when it can be spared, and gives it back when it no longer can."""
+
     def __init__(self, size: int, device: Device, forced: bool) -> None:
         self._size, self._device, self._forced = size, device, forced
         self.data: torch.Tensor | None = None
         self._peak_without = 0
         self._dropped = ""
+
+    @property
+    def baseline(self) -> Baseline | None:
+        """The snapshot, if there is one. It stays valid after a `drop`, for as long as the caller keeps it."""
+        return None if self.data is None else Snapshot(self.data)
+
+    def drop(self) -> None:
+        self.data = None
 
     def take(self, seen_a_step: bool) -> str | None:
         """Allocate the snapshot, or say why not."""

@@ -21,7 +21,7 @@ from crosscard.sync.format.manifest import (
     not_sent,
 )
 from crosscard.sync.report import Report
-from crosscard.sync.sender.sharded import announce, follow, is_follower, whole
+from crosscard.sync.sender.sharded import broadcast_outcome, is_other_rank, receive_outcome, whole
 from crosscard.sync.weights import Held, Survey, check_tensor, device_of, is_sharded, tensors_of
 
 _LOOK_AHEAD_BYTES = 64 << 20
@@ -90,9 +90,9 @@ class Source:
         self.device = device_of(tensor for _, tensor in self._head)
 
     @property
-    def follows(self) -> bool:
+    def only_gathers(self) -> bool:
         """This rank only gathers, for rank 0 to send."""
-        return self.sharded and is_follower()
+        return self.sharded and is_other_rank()
 
     @property
     def resident(self) -> Mapping[str, torch.Tensor] | None:
@@ -141,7 +141,7 @@ class Source:
 def on_every_rank(source: Source, send: Callable[[], Report | None]) -> Report:
     """Call `send`, run the stream to its end, and give every rank of a sharded source rank 0's report or error.
 
-    `send` returns None on a rank that follows.
+    `send` returns None on a rank that only gathers.
     """
     try:
         report = send()
@@ -150,16 +150,16 @@ def on_every_rank(source: Source, send: Callable[[], Report | None]) -> Report:
             source.drain()
         # After a stream's own failure, the other ranks are not in the collective that would tell them.
         if source.sharded and not source.broken:
-            if source.follows:
-                return follow(source.device)
+            if source.only_gathers:
+                return receive_outcome(source.device)
             with contextlib.suppress(Exception):
-                announce(error, source.device)
+                broadcast_outcome(error, source.device)
         raise
-    if report is None or source.follows:
+    if report is None or source.only_gathers:
         source.drain()
-        return follow(source.device)
+        return receive_outcome(source.device)
     if source.sharded:
-        announce(report, source.device)
+        broadcast_outcome(report, source.device)
     return report
 
 

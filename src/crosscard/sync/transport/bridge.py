@@ -14,7 +14,7 @@ import torch
 
 from crosscard.errors import ChecksumError, DeadlineError
 from crosscard.sync.control.waiting import GRACE, Waiter
-from crosscard.sync.device import Device, Mark, reached
+from crosscard.sync.device import Device, Event, reached
 from crosscard.sync.format.frames import SLOT_BYTES
 from crosscard.sync.transport.pinning import Unpin, pin
 
@@ -44,7 +44,7 @@ class Bridge:
         self._landing = self.host
         self._threads: ThreadPoolExecutor | None = None
         self._unpin: Callable[[], object] = lambda: None
-        self._downloads: dict[int, tuple[Mark, int]] = {}
+        self._downloads: dict[int, tuple[Event, int]] = {}
         self._copies: dict[int, list[Future[None]]] = {}
         self.path = "host"
         if device.is_card:
@@ -55,19 +55,19 @@ class Bridge:
                 self.path = "pinned"
                 self._unpin = weakref.finalize(self, _unpin_before_unmapping, unpin, ring, os.getpid())
 
-    def download(self, slot: int, size: int, after: Mark) -> None:
+    def download(self, slot: int, size: int, after: Event) -> None:
         """Start bringing a slot off the card, into the ring."""
         if self._device.is_card and size:
             self._wait(lambda: self._copied(slot))  # a failed sync may have left a copy running
-            with self._device.beside(after):
+            with self._device.side_stream(after):
                 self._landing[slot][:size].copy_(self.buffers[slot][:size], non_blocking=True)
-                self._downloads[slot] = self._device.mark(), size
+                self._downloads[slot] = self._device.record_event(), size
 
     def downloaded(self, slot: int) -> bool:
         """Move a download along, and say whether the ring has it."""
         if slot in self._downloads:
-            mark, size = self._downloads[slot]
-            if not reached(mark):
+            event, size = self._downloads[slot]
+            if not reached(event):
                 return False
             del self._downloads[slot]
             self._start_copy(slot, size, self.host, self._landing)
@@ -80,16 +80,16 @@ class Bridge:
     def fetched(self, slot: int) -> bool:
         return self._copied(slot)
 
-    def upload(self, slot: int, size: int, after: Mark) -> Mark:
-        """Start copying a slot to the card, after its `fetch`. The slot is free for reuse once the mark is reached."""
+    def upload(self, slot: int, size: int, after: Event) -> Event:
+        """Start copying a slot to the card, after its `fetch`. The slot is free for reuse once the event is reached."""
         if not (self._device.is_card and size):
             return None
         self._wait(lambda: self.fetched(slot))
         # torch.xpu does not count imported memory as pinned, and would stage a non-blocking upload on the host.
         blocking = self._device.where.type == "xpu" and self.path == "pinned"
-        with self._device.beside(after):
+        with self._device.side_stream(after):
             self.buffers[slot][:size].copy_(self._landing[slot][:size], non_blocking=not blocking)
-            return self._device.mark()
+            return self._device.record_event()
 
     def try_download(self) -> float:
         """Bring the pattern from the device into slot 0, and return the speed in bytes a second."""
@@ -98,7 +98,7 @@ class Bridge:
         self.buffers[0][:PATTERN_BYTES].copy_(pattern())
 
         def move() -> None:
-            self.download(0, PATTERN_BYTES, self._device.mark())
+            self.download(0, PATTERN_BYTES, self._device.record_event())
             self._wait(lambda: self.downloaded(0))
 
         return self._try(move, self.host[0])
@@ -108,14 +108,14 @@ class Bridge:
 
         def move() -> None:
             self.fetch(0, PATTERN_BYTES)
-            uploaded = self.upload(0, PATTERN_BYTES, self._device.mark())
+            uploaded = self.upload(0, PATTERN_BYTES, self._device.record_event())
             self._wait(lambda: reached(uploaded))
 
         return self._try(move, self.buffers[0])
 
     def close(self) -> None:
-        with contextlib.suppress(DeadlineError), self._device.beside(None):
-            last = self._device.mark()
+        with contextlib.suppress(DeadlineError), self._device.side_stream(None):
+            last = self._device.record_event()
             Waiter(GRACE).until(lambda: reached(last), "the card's last copy")
             self._unpin()
         if self._threads:

@@ -3,14 +3,14 @@
 import os
 
 from crosscard.errors import UsageError
-from crosscard.sync.control.messages import Seat, Transport
+from crosscard.sync.control.messages import Location, TransportName
 from crosscard.text import printable
 
-_COLLECTIVES: dict[str, Transport] = {"xpu": "xccl", "cuda": "nccl"}
+_COLLECTIVES: dict[str, TransportName] = {"xpu": "xccl", "cuda": "nccl"}
 _OVERRIDE = "CROSSCARD_ALLOW_HIDDEN_PEERS"
 
 
-def choose_transport(asked: Transport | None, sender: Seat, receiver: Seat, local: bool) -> Transport:
+def choose_transport(asked: TransportName | None, sender: Location, receiver: Location, local: bool) -> TransportName:
     """`asked` is None for `auto`. `local` says whether the receiver can be handed the ring."""
     if asked is None:
         if local:
@@ -22,12 +22,12 @@ def choose_transport(asked: Transport | None, sender: Seat, receiver: Seat, loca
     return asked
 
 
-def _objection(transport: Transport, sender: Seat, receiver: Seat, local: bool) -> str | None:
+def _objection(transport: TransportName, sender: Location, receiver: Location, local: bool) -> str | None:
     if transport == "gloo":
         return None
     if transport == "shm":
         return None if local else f"shm cannot reach process {receiver.pid} across a network. Use transport 'auto'."
-    if any(_COLLECTIVES.get(seat.device) != transport for seat in (sender, receiver)):
+    if any(_COLLECTIVES.get(location.device) != transport for location in (sender, receiver)):
         return (
             f"{transport} cannot join weights on {sender.device} (the sender) and {receiver.device} "
             f"(the receiver, process {receiver.pid}). Use transport 'auto'."
@@ -37,10 +37,10 @@ def _objection(transport: Transport, sender: Seat, receiver: Seat, local: bool) 
     if sender.card == receiver.card and (transport == "xccl" or sender.nccl_host == receiver.nccl_host):
         return f"{transport} needs two cards, and both sides use {sender.card}. Give each its own, or use 'shm'."
     if transport == "xccl" and os.environ.get(_OVERRIDE) != "1":
-        for role, seat, other in (("sender", sender, receiver), ("receiver", receiver, sender)):
-            if other.card not in seat.visible:
+        for role, own, other in (("sender", sender, receiver), ("receiver", receiver, sender)):
+            if other.card not in own.visible:
                 return (
-                    f"xccl could hang: the {role} (process {seat.pid}, {seat.mask or 'no mask set'}) cannot see its "
+                    f"xccl could hang: the {role} (process {own.pid}, {own.mask or 'no mask set'}) cannot see its "
                     f"peer's card {other.card}. Use transport 'shm', or show both processes both cards "
                     f"(`crosscard run --layout index`). To try it anyway, set {_OVERRIDE}=1 for the sender."
                 )

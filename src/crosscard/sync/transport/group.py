@@ -21,19 +21,19 @@ from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 from crosscard.errors import PeerLostError, UsageError
 from crosscard.sync.control.address import family_of
 from crosscard.sync.control.channel import Channel
-from crosscard.sync.control.messages import Transport, Welcome
+from crosscard.sync.control.messages import TransportName, Welcome
 from crosscard.sync.control.waiting import start_daemon
 from crosscard.sync.device import Device
 
 _SENDER, _RECEIVER = 0, 1
 
-_stuck: list["_Remains"] = []
+_stuck: list["_ClosedGroup"] = []
 # Nothing cancels gloo's or XCCL's work, and destroying a group waits for it. So this list outlives the interpreter.
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_stuck))
 _sweeping = threading.Lock()
 
 
-def make_backend(transport: Transport, store: Store, rank: int, host: str, timeout: timedelta) -> Any:
+def make_backend(transport: TransportName, store: Store, rank: int, host: str, timeout: timedelta) -> Any:
     kind: Any = getattr(dist, {"gloo": "ProcessGroupGloo"}.get(transport, f"ProcessGroup{transport.upper()}"), None)
     if kind is None:
         raise UsageError(f"torch {torch.__version__} was built without {transport}. Use transport 'auto' or 'gloo'.")
@@ -48,7 +48,7 @@ def make_backend(transport: Transport, store: Store, rank: int, host: str, timeo
 
 
 class Group:
-    def __init__(self, transport: Transport, channel: Channel, device: Device) -> None:
+    def __init__(self, transport: TransportName, channel: Channel, device: Device) -> None:
         self.transport = transport
         self.on_card = transport != "gloo"
         self.where = device.where if self.on_card else torch.device("cpu")
@@ -83,7 +83,7 @@ class Group:
         def form() -> tuple[Store, Any]:
             base = store or TCPStore(welcome.host, welcome.port, 2, False, self._timeout)
             prefixed = PrefixStore(welcome.prefix, base)
-            with self._device.current(), self._device.beside(None, "forming"):
+            with self._device.current(), self._device.side_stream(None, "forming"):
                 backend = make_backend(self.transport, prefixed, rank, own_host, self._timeout)
                 # The communicator is made by the first collective, which is where XCCL hangs.
                 first = torch.zeros(1, device=self.where)
@@ -102,10 +102,10 @@ class Group:
 
     def _submit(self, payload: torch.Tensor) -> Any:
         """oneCCL can wait for the peer while it only submits work, so this call needs a deadline too."""
-        backend, ready = self._backend, self._device.mark()
+        backend, ready = self._backend, self._device.record_event()
 
         def submit() -> Any:
-            with self._device.current(), self._device.beside(ready):
+            with self._device.current(), self._device.side_stream(ready):
                 return backend.broadcast([payload])
 
         self._in_call = True
@@ -131,16 +131,16 @@ class Group:
         if self._backend is None:
             return
         work = [*self._work.values(), *self._spent.values()]
-        remains = _Remains(self.transport, self._backend, self._store, work, self._in_call)
+        closed = _ClosedGroup(self.transport, self._backend, self._store, work, self._in_call)
         self._backend, self._store, self._work, self._spent = None, None, {}, {}
         if self.transport != "nccl":
             with _sweeping:
-                _stuck.append(remains)
+                _stuck.append(closed)
             _sweep()
-        elif remains.busy():
-            start_daemon(remains.abort, "crosscard-abort")
+        elif closed.busy():
+            start_daemon(closed.abort, "crosscard-abort")
         else:
-            threading.Thread(target=remains.abort, name="crosscard-abort", daemon=False).start()
+            threading.Thread(target=closed.abort, name="crosscard-abort", daemon=False).start()
 
     @contextlib.contextmanager
     def _failing(self) -> Iterator[None]:
@@ -154,10 +154,10 @@ class Group:
 
 
 @dataclass(eq=False)
-class _Remains:
+class _ClosedGroup:
     """A closed group, with the work that keeps its buffers alive."""
 
-    transport: Transport
+    transport: TransportName
     backend: Any
     store: Store | None
     work: list[Any]
@@ -178,10 +178,10 @@ class _Remains:
 def _sweep() -> None:
     """Destroy the closed groups whose work has ended."""
     with _sweeping:
-        idle = [remains for remains in _stuck if not remains.busy()]
-        _stuck[:] = [remains for remains in _stuck if remains not in idle]
-    for remains in idle:
-        if remains.transport == "xccl":  # oneCCL may wait for a peer that has gone
-            start_daemon(remains.destroy, "crosscard-destroy")
+        idle = [closed for closed in _stuck if not closed.busy()]
+        _stuck[:] = [closed for closed in _stuck if closed not in idle]
+    for closed in idle:
+        if closed.transport == "xccl":  # oneCCL may wait for a peer that has gone
+            start_daemon(closed.destroy, "crosscard-destroy")
         else:
-            remains.destroy()
+            closed.destroy()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from crosscard.sync.codec.baseline import Snapshot
 from crosscard.sync.codec.cpu.encoder import TorchEncoder
 from crosscard.sync.codec.interface import MAX_SHARE, Job
 from crosscard.sync.codec.recorder import Recorder
@@ -38,7 +39,7 @@ def measure_costs() -> Costs:
     device = Device("cpu")
     image = Image([TensorSpec("trial", torch.int16, (_TRIAL_WORDS,))])
     encoder, sink = TorchEncoder(image, device), Recorder(device)
-    words, snapshot = np.ones(_TRIAL_WORDS, np.int16), device.empty(image.padded)
+    words, snapshot = np.ones(_TRIAL_WORDS, np.int16), Snapshot(device.empty(image.padded))
     places = np.random.default_rng(0).integers(0, _TRIAL_WORDS, int(_TRIAL_WORDS * _TRIAL_SHARE))
 
     def seconds(job: Job, changes: int) -> float:

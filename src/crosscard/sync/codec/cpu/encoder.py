@@ -52,14 +52,13 @@ class TorchEncoder(Encoder):
 
     def encode(self, entries: Iterable[tuple[int, torch.Tensor]], sink: Sink, job: Job) -> Tally:
         tally, window = Tally(), None
-        snapshot = None if job.snapshot is None else flat(job.snapshot)
         for index, tensor in entries:
             dtype, first, end = self.image.entries[index].dtype, *self.image.starts[index : index + 2]
             plain = bytes_of(tensor) if first < end and is_plain(tensor, dtype, self.device.where) else None
             block = first
             while block < end:
                 if window and (window.first + window.blocks != block or window.blocks == SLOT_BLOCKS):
-                    self._flush(window, snapshot, sink, job, tally)
+                    self._flush(window, sink, job, tally)
                     window = None
                 if window is None:
                     slot = sink.acquire()
@@ -74,12 +73,12 @@ class TorchEncoder(Encoder):
                     data = plain[start : start + blocks * BLOCK]
                 else:
                     pad(data, plain[start : start + size])
-                self._take(data, slice(block, block + blocks), window, snapshot, job)
+                self._take(data, slice(block, block + blocks), window, job)
                 window.blocks += blocks
                 block += blocks
             tensor = plain = data = self._scratch  # the stream may need that memory for its next tensor
         if window:
-            self._flush(window, snapshot, sink, job, tally)
+            self._flush(window, sink, job, tally)
         if not job.repair:
             self._estimate_share()
         return tally
@@ -92,8 +91,8 @@ class TorchEncoder(Encoder):
             self.share = float(np.mean(self._sample.view(np.uint16) != self._sample_before.view(np.uint16)))
         self._sample_before = self._sample.copy()
 
-    def _take(self, data: Flat, blocks: slice, window: _Window, snapshot: Flat | None, job: Job) -> None:
-        kept = None if snapshot is None else snapshot[blocks.start * BLOCK : blocks.stop * BLOCK]
+    def _take(self, data: Flat, blocks: slice, window: _Window, job: Job) -> None:
+        kept = None if job.baseline is None else job.baseline.blocks(blocks.start, blocks.stop - blocks.start)
         if not (job.compare and self._compare(data, kept, blocks, window, job)):
             if kept is not None:
                 copy(kept, data)
@@ -105,7 +104,7 @@ class TorchEncoder(Encoder):
             self._sample[blocks] = data.view(np.uint64)[:: BLOCK // 8]
 
     def _compare(self, data: Flat, kept: Flat, blocks: slice, window: _Window, job: Job) -> bool:
-        """Count the changes; unless there are too many, also list them and bring the snapshot and sums up to date."""
+        """Count the changes; unless there are too many, also list them and bring the baseline and sums up to date."""
         new, old = data.view(np.uint16), kept.view(np.uint16)
         count = self._finder.compare(new, old)
         window.count += count
@@ -124,12 +123,12 @@ class TorchEncoder(Encoder):
             window.changes.append((places.astype(np.int32), values ^ before if job.xor else values))
         return True
 
-    def _flush(self, window: _Window, snapshot: Flat, sink: Sink, job: Job, tally: Tally) -> None:
+    def _flush(self, window: _Window, sink: Sink, job: Job, tally: Tally) -> None:
         slot, first, blocks = window.slot, window.first, window.blocks
         frame = Frame(slot, "dense", first, blocks, blocks * BLOCK)
         tally.changes += window.count
-        if job.compare and (window.changes is None or window.count > MAX_SHARE * blocks * WORDS):
-            copy(window.buffer[: frame.size], snapshot[first * BLOCK :][: frame.size])
+        if job.baseline and job.compare and (window.changes is None or window.count > MAX_SHARE * blocks * WORDS):
+            copy(window.buffer[: frame.size], job.baseline.blocks(first, blocks))
         elif job.compare:
             size = 0
             if window.changes:
@@ -138,4 +137,4 @@ class TorchEncoder(Encoder):
             frame = Frame(slot, job.kind, first, blocks, size)
             tally.deltas += 1
         self._summer.finish()
-        sink.ship(frame, self.device.mark())
+        sink.ship(frame, self.device.record_event())

@@ -13,7 +13,7 @@ from crosscard.sync.codec.interface import Writer
 from crosscard.sync.codec.placed import Placed, holding_of, sum_bounds
 from crosscard.sync.codec.tensor_bytes import INTEGERS
 from crosscard.sync.control.messages import Frame
-from crosscard.sync.device import Device, Mark
+from crosscard.sync.device import Device, Event
 from crosscard.sync.flat import Flat, as_tensor, copy, flat
 from crosscard.sync.format.checksum import Totals, block_keys, block_sums, span_totals
 from crosscard.sync.format.frames import Changes, read_changes
@@ -55,8 +55,8 @@ class TorchWriter(Writer):
             self._measure(*step)
         self._summer.finish()
 
-    def totals(self, wait: Callable[[Mark], None]) -> Totals:
-        wait(self._device.mark())
+    def totals(self, wait: Callable[[Event], None]) -> Totals:
+        wait(self._device.record_event())
         return span_totals(self._sums * self._keys, self._bounds)
 
     def _steps(self, first: int, blocks: int) -> Iterator[tuple[int, int, int]]:

@@ -13,7 +13,8 @@ from crosscard.sync.codec.tensor_bytes import is_plain, stage
 from crosscard.sync.codec.triton import kernels
 from crosscard.sync.codec.triton.totals import CardTotals
 from crosscard.sync.control.messages import Frame
-from crosscard.sync.device import Device, Mark, reached
+from crosscard.sync.device import Device, Event, reached
+from crosscard.sync.flat import as_tensor
 from crosscard.sync.format.checksum import Totals
 from crosscard.sync.format.frames import MAX_DELTA_BLOCKS, SLOT_BLOCKS, delta_capacity, delta_size
 from crosscard.sync.format.image import BLOCK, WORDS, Image, blocks_in
@@ -45,7 +46,7 @@ class _Launch(NamedTuple):
     slot: int
     capacity: int
     changes: torch.Tensor
-    counted: Mark
+    counted: Event
 
 
 class FusedEncoder(Encoder):
@@ -179,9 +180,9 @@ class FusedEncoder(Encoder):
         counter.zero_()
         arguments = self._arguments(span, sink, job, slot)
         kernels.encode[(span.blocks,)](*arguments, counter, capacity, int(job.xor))
-        with self.device.beside(self.device.mark(), "counts"):
+        with self.device.side_stream(self.device.record_event(), "counts"):
             count.copy_(counter, non_blocking=True)
-            self._launches.append(_Launch(span, slot, capacity, count, self.device.mark()))
+            self._launches.append(_Launch(span, slot, capacity, count, self.device.record_event()))
 
     def _settle(self, launch: _Launch, sink: Sink, job: Job, tally: Tally) -> None:
         sink.wait(launch.counted)
@@ -200,16 +201,16 @@ class FusedEncoder(Encoder):
                 Frame(slot, job.kind, span.first, span.blocks, delta_size(span.blocks, min(count, capacity))), None
             )
             tally.deltas += 1
-        if count > capacity:  # the blocks that found no room still differ from the snapshot
+        if count > capacity:  # the blocks that found no room still differ from the baseline
             self._todo.appendleft(span._replace(counted=True))
 
     def _send_dense(self, span: _Span, sink: Sink, job: Job) -> None:
         for part in span.cut(SLOT_BLOCKS):
             slot = sink.acquire()
-            kernels.gather[(part.blocks,)](*self._arguments(part, sink, job, slot), int(job.snapshot is not None))
-            sink.ship(Frame(slot, "dense", part.first, part.blocks, part.blocks * BLOCK), self.device.mark())
+            kernels.gather[(part.blocks,)](*self._arguments(part, sink, job, slot), int(job.baseline is not None))
+            sink.ship(Frame(slot, "dense", part.first, part.blocks, part.blocks * BLOCK), self.device.record_event())
 
     def _arguments(self, span: _Span, sink: Sink, job: Job, slot: int) -> tuple[torch.Tensor | int, ...]:
-        snapshot = self._nothing if job.snapshot is None else job.snapshot
+        baseline = self._nothing if job.baseline is None else as_tensor(job.baseline.blocks(span.first, span.blocks))
         source = self._entries, self._owners, span.stage, span.stage_first
-        return *source, snapshot, self._totals.sums, sink.buffers[slot], span.first
+        return *source, baseline, self._totals.sums, sink.buffers[slot], span.first

@@ -48,14 +48,14 @@ def _read_source(entries, owners, stage, stage_first, block, lane):
 
 @triton.jit(do_not_specialize=["stage_first", "first", "keep"])
 def gather(entries, owners, stage, stage_first, snapshot, sums, out, first, keep):
-    """Make a dense payload, sum it, and if `keep`, put it in the snapshot."""
+    """Make a dense payload, sum it, and if `keep`, put it in `snapshot`, which like `out` starts at block `first`."""
     program = tl.program_id(0)
     block = first + program
     lane = tl.arange(0, LANES)
     _, new = _read_source(entries, owners, stage, stage_first, block, lane)
     tl.store(out.to(tl.pointer_type(tl.uint32)) + program * LANES + lane, new)
     if keep != 0:
-        tl.store(snapshot.to(tl.pointer_type(tl.uint32)) + block.to(tl.int64) * LANES + lane, new)
+        tl.store(snapshot.to(tl.pointer_type(tl.uint32)) + program * LANES + lane, new)
     _store_sum(sums + block, new.to(tl.uint64) * _lane_keys(lane), block)
 
 
@@ -73,7 +73,7 @@ def encode(entries, owners, stage, stage_first, snapshot, sums, out, first, coun
     block = first + program
     row, column = tl.arange(0, LANES // ROW), tl.arange(0, ROW)
     lane = row[:, None] * ROW + column[None, :]
-    kept = snapshot + block.to(tl.int64) * BLOCK
+    kept = snapshot + program.to(tl.int64) * BLOCK
     old = tl.load(kept.to(tl.pointer_type(tl.uint32)) + lane)
     address, new = _read_source(entries, owners, stage, stage_first, block, lane)
     _store_sum(sums + block, new.to(tl.uint64) * _lane_keys(lane), block)

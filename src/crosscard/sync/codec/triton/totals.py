@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from crosscard.sync.device import Device, Mark
+from crosscard.sync.device import Device, Event
 from crosscard.sync.format.checksum import Totals
 
 
@@ -18,14 +18,14 @@ class CardTotals:
         self._first = ends < 0
         self._ends = device.table(np.maximum(ends, 0))
         self._host = device.host_empty(len(bounds), torch.int64)
-        self._done: Mark = None
+        self._done: Event = None
 
     def start(self) -> None:
         """Queue the totalling behind the kernels launched so far."""
         self._host.copy_(self.sums.cumsum(0).index_select(0, self._ends), non_blocking=True)
-        self._done = self._device.mark()
+        self._done = self._device.record_event()
 
-    def read(self, wait: Callable[[Mark], None]) -> Totals:
+    def read(self, wait: Callable[[Event], None]) -> Totals:
         """The total between each bound and the next."""
         wait(self._done)
         return np.diff(np.where(self._first, 0, self._host.numpy())).view(np.uint64)

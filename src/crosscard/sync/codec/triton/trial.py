@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from crosscard.sync.codec.baseline import Snapshot
 from crosscard.sync.codec.cpu.encoder import TorchEncoder
 from crosscard.sync.codec.cpu.writer import TorchWriter
 from crosscard.sync.codec.interface import Encoder, Job, Writer
@@ -36,7 +37,7 @@ def _round_trip(encoder: Encoder, device: Device, make_writer: Callable[[list[Pl
     held = [device.empty(72 * 80, torch.int16).view(72, 80), device.empty(72 * 80, torch.int16).view(80, 72).T]
     routes = [Route.whole(entry.name, tensor) for entry, tensor in zip(_IMAGE.entries, held, strict=True)]
     writer = make_writer(place(routes, _IMAGE, {"straight": 0, "turned": 1}))
-    sink, snapshot = Recorder(encoder.device), encoder.device.empty(_IMAGE.padded)
+    sink, snapshot = Recorder(encoder.device), Snapshot(encoder.device.empty(_IMAGE.padded))
     for job in Job(snapshot), Job(snapshot, compare=True), Job(snapshot, compare=True, xor=True):
         values[random.random(values.shape) < 0.1] ^= -12345
         sink.clear()

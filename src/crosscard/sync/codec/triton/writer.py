@@ -13,7 +13,7 @@ from crosscard.sync.codec.placed import Placed, holding_of, sum_bounds
 from crosscard.sync.codec.triton import kernels
 from crosscard.sync.codec.triton.totals import CardTotals
 from crosscard.sync.control.messages import Frame
-from crosscard.sync.device import Device, Mark
+from crosscard.sync.device import Device, Event
 from crosscard.sync.format.checksum import Totals
 from crosscard.sync.format.image import BLOCK
 
@@ -87,7 +87,7 @@ class FusedWriter(Writer):
         for table, grid, items in self._launches(first, blocks):
             kernels.measure[grid](*items, self._totals.sums, **table.whole_blocks)
 
-    def totals(self, wait: Callable[[Mark], None]) -> Totals:
+    def totals(self, wait: Callable[[Event], None]) -> Totals:
         self._totals.start()
         return self._totals.read(wait)
 
