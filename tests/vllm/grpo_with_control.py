@@ -1,5 +1,6 @@
 """Runs the GRPO example with the sync left out, then as it is, and writes what each run logged."""
 
+import gc
 import json
 import sys
 from pathlib import Path
@@ -9,9 +10,10 @@ from trl.generation.vllm_generation import VLLMGeneration
 
 from examples import grpo
 
-folder = Path(sys.argv[1])
-arguments = ["--steps", "3", "--output", str(folder / "output")]
+folder, steps = Path(sys.argv[1]), int(sys.argv[2])
+arguments = ["--steps", str(steps), "--output", str(folder / "output"), *sys.argv[3:]]
 with mock.patch.object(VLLMGeneration, "sync_weights"):  # first, while the server holds the starting weights
     unsynced = grpo.main(arguments).state.log_history
+gc.collect()
 synced = grpo.main(arguments).state.log_history
-(folder / "logs.json").write_text(json.dumps({"unsynced": unsynced[:3], "synced": synced[:3]}))
+(folder / "logs.json").write_text(json.dumps({"unsynced": unsynced[:steps], "synced": synced[:steps]}))

@@ -22,9 +22,19 @@ _ARCHITECTURES = {
     "tied": ("llama", {"tie_word_embeddings": True}),
     "moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 32}),
 }
+QWEN_1_5B = {
+    "hidden_size": 1536,
+    "intermediate_size": 8960,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 12,
+    "vocab_size": 151936,
+    "initializer_range": 0.02,
+    "tie_word_embeddings": True,
+    "dtype": "bfloat16",
+}
 
 
-def save_tiny(kind, folder, tokenizer=False):
+def save_tiny(kind, folder, tokenizer=False, **changes):
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
     architecture, settings = _ARCHITECTURES[kind]
@@ -34,7 +44,7 @@ def save_tiny(kind, folder, tokenizer=False):
         words.save_pretrained(folder)
         settings["vocab_size"] = len(words)
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **settings))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **settings | changes))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if name.endswith("bias"):
@@ -43,10 +53,10 @@ def save_tiny(kind, folder, tokenizer=False):
     return str(folder)
 
 
-def load(path):
+def load(path, dtype=torch.float32):
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).eval()
+    return AutoModelForCausalLM.from_pretrained(path, dtype=dtype).eval()
 
 
 def training_steps(model, learning_rate):
@@ -54,7 +64,7 @@ def training_steps(model, learning_rate):
     optimizer = torch.optim.AdamW(model.parameters(), lr=learning_rate, fused=True)
     generator = torch.Generator().manual_seed(0)
     while True:
-        tokens = torch.randint(3, 500, (1, 12), generator=generator)
+        tokens = torch.randint(3, 500, (1, 12), generator=generator).to(model.device)
         model(tokens, labels=tokens).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -64,5 +74,5 @@ def training_steps(model, learning_rate):
 @torch.no_grad()
 def logprobs(model, tokens):
     """Each token's log-probability after those before it."""
-    tokens = torch.tensor(tokens)
-    return model(tokens[None]).logits[0, :-1].float().log_softmax(-1).gather(1, tokens[1:, None])[:, 0]
+    tokens = torch.tensor(tokens, device=model.device)
+    return model(tokens[None]).logits[0, :-1].float().log_softmax(-1).gather(1, tokens[1:, None])[:, 0].cpu()

@@ -24,6 +24,11 @@ class Probe:
         assert live.keys() == fresh.keys()
         return [name for name in live if not torch.equal(_bits(live[name]), _bits(fresh[name]))]
 
+    def captured_graphs(self):
+        from vllm.compilation.counter import compilation_counter
+
+        return {"graphs": compilation_counter.num_cudagraph_captured}
+
     def flip_bit(self, name):
         _bits(self.get_model().get_parameter(name))[0] ^= 1
 

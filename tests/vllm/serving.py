@@ -1,4 +1,4 @@
-"""Starts and talks to a real `vllm serve` on the CPU."""
+"""Starts and talks to a real `vllm serve` on the CPU or on a card."""
 
 import contextlib
 import json
@@ -33,6 +33,10 @@ ENVIRONMENT = {
 BACKEND = ("--weight-transfer-config", '{"backend": "crosscard"}')
 PROBE = ("--worker-extension-cls", "tests.vllm.probe.Probe")
 FLAGS = ("--max-model-len", "256", "--enforce-eager", "--logprobs-mode", "processed_logprobs")
+# vLLM's default mode, compiled and with graphs, in little enough memory that several servers share a card.
+CARD_FLAGS = ("--max-model-len", "256", "--max-num-seqs", "8", "--attention-backend", "TRITON_ATTN")
+CARD_FLAGS += ("--kv-cache-memory-bytes", "256M", "--gpu-memory-utilization", "0.1")
+CARD_ENVIRONMENT = {"VLLM_TARGET_DEVICE": None, "OMP_NUM_THREADS": "4"}
 
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -47,11 +51,13 @@ def environment(**changes):
 class Served:
     """One server. `address` is its CROSSCARD_ADDRESS, or None to leave that unset."""
 
-    def __init__(self, model, folder, *flags, address=None, **variables):
+    def __init__(self, model, folder, *flags, address=None, on_card=False, **variables):
         port = free_port()
+        flags = (*(CARD_FLAGS if on_card else FLAGS), *flags)
+        variables = (CARD_ENVIRONMENT if on_card else {}) | variables
         self.model, self.address, self.url = model, address and str(address), f"http://127.0.0.1:{port}"
         self._log = Path(folder, f"server-{port}.log")
-        self._command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *FLAGS, *flags]
+        self._command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
         self._command += ["--host", "127.0.0.1", "--port", str(port)]
         self._environment = environment(**{"VLLM_SERVER_DEV_MODE": "1", "CROSSCARD_ADDRESS": self.address} | variables)
 
@@ -121,9 +127,13 @@ class Served:
 
     def generate(self, tokens, length, timeout=120):
         """The log-probabilities of a greedy continuation."""
+        return tuple(self.continuation(tokens, length, timeout)["token_logprobs"])
+
+    def continuation(self, tokens, length, timeout=120):
+        """The tokens of a greedy continuation, with their log-probabilities."""
         body = {"prompt": tokens, "max_tokens": length, "temperature": 0, "logprobs": 0, "ignore_eos": True}
         body["return_tokens_as_token_ids"] = True  # some servers here have no tokenizer
-        return tuple(self.post("/v1/completions", body, timeout)["choices"][0]["logprobs"]["token_logprobs"])
+        return self.post("/v1/completions", body, timeout)["choices"][0]["logprobs"]
 
     @staticmethod
     def _open(request, timeout):

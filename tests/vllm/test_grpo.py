@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from tests.vllm import models, serving
 
@@ -13,23 +14,45 @@ pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1200)]
 DIFFERENCE = "sampling/sampling_logp_difference/mean"
 
 
-def test_the_server_samples_from_the_trainers_policy_and_would_not_without_the_sync(tmp_path):
-    server = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", models.SMOL, "--dtype", "float32"]
-    server += ["--max-model-len", "256", "--enforce-eager", "--port", str(serving.free_port())]
-    trainer = [sys.executable, "-m", "tests.vllm.grpo_with_control", str(tmp_path)]
-    command = [sys.executable, "-m", "crosscard", "run", "--device", "cpu"]
+def run_grpo(folder, model, steps, server_flags, run_flags, **variables):
+    """What each step logged with the sync, and without it."""
+    server = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *server_flags]
+    server += ["--port", str(serving.free_port())]
+    trainer = [sys.executable, "-m", "tests.vllm.grpo_with_control", str(folder), str(steps), "--model", model]
+    command = [sys.executable, "-m", "crosscard", "run", *run_flags]
     command += ["--server", shlex.join(server), "--trainer", shlex.join(trainer)]
-    variables = serving.environment(VLLM_TARGET_DEVICE=None)  # which --device cpu sets
+    variables = serving.environment(VLLM_TARGET_DEVICE=None, **variables)  # which --device cpu sets
     with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as run:
         try:
             output = run.communicate(timeout=1100)[0]
         finally:
             run.terminate()
+    (folder / "run.log").write_text(output)
     assert run.returncode == 0, output[-6000:]
-
-    logs = json.loads((tmp_path / "logs.json").read_text())
-    synced, unsynced = logs["synced"], logs["unsynced"]
+    logs = json.loads((folder / "logs.json").read_text())
     print({name: [step[DIFFERENCE] for step in steps] for name, steps in logs.items()})
+    return logs["synced"], logs["unsynced"]
+
+
+@pytest.mark.gpu
+def test_twenty_steps_of_a_1_5b_model_with_both_roles_on_one_card(tmp_path):
+    with torch.device(torch.accelerator.current_accelerator()):
+        model = models.save_tiny("qwen", tmp_path / "model", tokenizer=True, **models.QWEN_1_5B)
+    torch.accelerator.empty_cache()
+    sharing = ["--share-cards", "--trainer-cards", "0", "--server-cards", "0"]
+    synced, unsynced = run_grpo(tmp_path, model, 20, serving.CARD_FLAGS, sharing, OMP_NUM_THREADS="4")
+    assert [step["crosscard/version"] for step in synced] == list(range(1, 21))
+    assert all(step["grad_norm"] > 0 for step in synced)
+    assert all(step["crosscard/delta"] for step in synced[5:])
+    assert not any(step["crosscard/repaired"] for step in synced)
+    rounding = synced[0][DIFFERENCE]  # before any step, both sides hold the checkpoint
+    assert all(step[DIFFERENCE] < 2 * rounding for step in synced)
+    assert all(step[DIFFERENCE] > 3 * rounding for step in unsynced[10:])
+
+
+def test_the_server_samples_from_the_trainers_policy_and_would_not_without_the_sync(tmp_path):
+    flags = ["--dtype", "float32", "--max-model-len", "256", "--enforce-eager"]
+    synced, unsynced = run_grpo(tmp_path, models.SMOL, 3, flags, ["--device", "cpu"])
     assert [step["crosscard/version"] for step in synced] == [1, 2, 3]
     assert all(step["grad_norm"] > 0 for step in synced)
     assert all(step[DIFFERENCE] < 1e-3 for step in synced)

@@ -5,10 +5,10 @@ from unittest import mock
 
 import pytest
 import torch
+from crosscard.sync.manifest import TensorSpec
 
 from crosscard import MismatchError
 from crosscard.integrations.vllm.target import ModelTarget
-from crosscard.sync.manifest import TensorSpec
 from tests.vllm import models, serving
 
 pytestmark = pytest.mark.vllm

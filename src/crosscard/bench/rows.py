@@ -68,14 +68,14 @@ def shared_file(folder: Path) -> Path:
 def rows_for(device: str, several_cards: bool) -> list[Row]:
     card = device != "cpu"
     rows = [
-        Row("link", "The host link alone, one way" if card else "One memory copy", "link"),
-        Row(BASELINE, "gloo, one broadcast per tensor", "broadcast"),
-        Row("gloo-in-flight", "gloo, all broadcasts in flight", "broadcast-in-flight"),
-        Row("safetensors", "safetensors through /dev/shm", "safetensors"),
+        Row("link", "The link alone, one way" if card else "One memory copy", "link"),
+        Row(BASELINE, "gloo, per tensor", "broadcast"),
+        Row("gloo-in-flight", "gloo, all in flight", "broadcast-in-flight"),
+        Row("safetensors", "safetensors in /dev/shm", "safetensors"),
         Row("dense", "crosscard dense, pinned ring" if card else "crosscard dense"),
     ]
     if card:
-        rows.insert(1, Row("duplex", "The host link alone, down and up at once", "duplex"))
+        rows.insert(1, Row("duplex", "The link alone, both ways", "duplex"))
         rows.append(Row("buffered", "crosscard dense, pinned buffers", pinned=False))
     rows.append(Row("over-gloo", "crosscard dense over gloo", transport="gloo"))
     if card and several_cards:
@@ -85,6 +85,6 @@ def rows_for(device: str, several_cards: bool) -> list[Row]:
         share = percent / 100
         rows.append(Row(f"auto-{percent}", f"crosscard, {percent}% changed", delta="auto", share=share))
         if not card:  # here `auto` may prefer dense, so show what it chose between
-            rows.append(Row(f"delta-{percent}", f"crosscard, {percent}% changed, delta=True", delta=True, share=share))
-    rows.append(Row("stream-1", "crosscard, 1% changed, as a stream", delta="auto", share=0.01, stream=True))
+            rows.append(Row(f"delta-{percent}", f"crosscard, {percent}%, delta=True", delta=True, share=share))
+    rows.append(Row("stream-1", "crosscard, 1%, as a stream", delta="auto", share=0.01, stream=True))
     return rows

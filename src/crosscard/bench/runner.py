@@ -28,6 +28,12 @@ def find_cards(device: str) -> Inventory | None:
     return inventory
 
 
+def hardware_names(inventory: Inventory | None, cards: Sequence[int]) -> list[str]:
+    if inventory is None:
+        return [f"{len(os.sched_getaffinity(0))} CPU cores"]
+    return [inventory.visible[index].name for index in sorted(set(cards))]
+
+
 @dataclass(frozen=True)
 class Bench:
     inventory: Inventory | None
@@ -52,11 +58,7 @@ class Bench:
         baseline = next((result.seconds for result in results.rows if result.key == BASELINE), None)
         for result in results.rows:
             result.against_gloo = baseline / result.seconds if baseline and result.seconds else None
-        if self.inventory:
-            cards = [self.inventory.visible[index] for index in sorted(set(self._cards()))]
-            results.hardware = [card.name for card in cards]
-        else:
-            results.hardware = [f"{len(os.sched_getaffinity(0))} CPU cores"]
+        results.hardware = hardware_names(self.inventory, self._cards())
         return results
 
     def _cards(self) -> list[int]:

@@ -1,5 +1,6 @@
 """The benchmark's results as a table, and as a chart."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rich import box
@@ -8,6 +9,8 @@ from rich.table import Table
 from rich.text import Text
 
 from crosscard.bench.rows import Result, Results
+from crosscard.bench.vllm.rows import Result as ServerResult
+from crosscard.sync.report import Report
 from crosscard.text import printable
 
 
@@ -19,40 +22,64 @@ def title(results: Results) -> str:
 
 
 def print_table(results: Results) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    table.add_column("Path")
-    for heading in "ms", "vs gloo", "Sent as", "Changed", "Wire MB", "B/change":
-        table.add_column(heading, justify="right", no_wrap=True)
+    table = new_table("Path", "ms", "vs gloo", "Sent as", "Wire MB", "B/change")
     for result in results.rows:
         table.add_row(result.label, *_cells(result))
     console = Console()
     console.print(Text(printable(f"{title(results)}, torch {results.torch}. Medians; every sync checked bit for bit.")))
     console.print(table)
-    console.print("Stages in ms (the sender's overlap the receiver's; no server is paused here):")
     for result in results.rows:
         if result.error:
-            console.print(Text(f"  {result.key} did not run: {printable(result.error)}"), soft_wrap=True)
-        elif result.report:
-            stages = ", ".join(f"{name} {seconds * 1e3:.1f}" for name, seconds in result.report.stages.items())
-            console.print(Text(f"  {result.key}: {stages}"), soft_wrap=True)
+            console.print(Text(f"{result.key} did not run: {printable(result.error)}"))
+    print_stages(console, {result.key: result.report for result in results.rows})
+
+
+def new_table(label: str, *figures: str) -> Table:
+    """Narrow enough for 80 columns, with each row on one line."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table.add_column(label)
+    for heading in figures:
+        table.add_column(heading, justify="right", no_wrap=True)
+    return table
+
+
+def print_stages(console: Console, reports: Mapping[str, Report | None]) -> None:
+    grid = Table.grid(padding=(0, 2))
+    for key, report in reports.items():
+        if report:  # a no-break space keeps each figure beside its name
+            stages = (f"{name}\N{NO-BREAK SPACE}{milliseconds(seconds)}" for name, seconds in report.stages.items())
+            grid.add_row(key, ", ".join(stages))
+    if grid.rows:
+        console.print("\nStages in ms (the sender's overlap the receiver's):", grid)
+
+
+def milliseconds(seconds: float | None) -> str:
+    return "" if seconds is None else f"{seconds * 1e3:,.1f}"
+
+
+def ratio(value: float | None) -> str:
+    return f"{value:.1f}x" if value else ""
 
 
 def _cells(result: Result) -> list[str]:
     report = result.report
     return [
-        "not run" if result.seconds is None else f"{result.seconds * 1e3:,.1f}",
-        f"{result.against_gloo:.1f}x" if result.against_gloo else "",
+        milliseconds(result.seconds) or "not run",
+        ratio(result.against_gloo),
         report.mode if report else "",
-        f"{report.changed:.1%}" if report and report.changed is not None else "",
         f"{report.wire_bytes / 1e6:,.1f}" if report else "",
         f"{result.bytes_per_change:.2f}" if result.bytes_per_change else "",
     ]
 
 
 def draw_chart(results: Results, path: Path) -> None:
+    draw_bars(title(results), results.rows, path)
+
+
+def draw_bars(heading: str, results: Sequence[Result | ServerResult], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    rows = [result for result in results.rows if result.seconds]
+    rows = [result for result in results if result.seconds]
     figure = Figure(figsize=(9, 1.2 + 0.33 * len(rows)), layout="constrained")
     axes = figure.subplots()
     times = [(result.seconds or 0) * 1e3 for result in rows]
@@ -65,5 +92,5 @@ def draw_chart(results: Results, path: Path) -> None:
     axes.set_xlabel("Milliseconds a sync, on a log scale (in brackets, speed against gloo)")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(title(results), parse_math=False)
+    figure.suptitle(heading, parse_math=False)
     figure.savefig(path, dpi=130)

@@ -1,45 +1,46 @@
 """Weights shaped like a decoder, which any process can change and check without a second copy."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
 
-_LAYERS = 28
-_FULL_BYTES = 3_087_428_608
+from crosscard.bench.shapes import Group, decoder_shapes
+
 _POOL = 8_388_617  # a prime, so that no two tensors or blocks repeat each other
 
-Group = dict[str, tuple[int, ...]]
 
+class Pattern:
+    """Version 0 is fixed random values; each later version flips the last bit of the same share of them."""
 
-def decoder_shapes(nbytes: float) -> list[Group]:
-    """Qwen2.5-1.5B's 338 tensors, scaled in width to about `nbytes` of bf16, in the groups that a server fuses."""
-    scale = round(math.sqrt(nbytes / _FULL_BYTES), 3)
-    hidden, keys, inner, vocabulary = (max(1, round(n * scale / 8)) * 8 for n in (1536, 256, 8960, 151936))
-    groups: list[Group] = [{"embed_tokens.weight": (vocabulary, hidden)}]
-    for layer in range(_LAYERS):
-        heads = {"q": hidden, "k": keys, "v": keys}
-        parts: list[Group] = [
-            {f"{name}_proj.weight": (rows, hidden) for name, rows in heads.items()},
-            {f"{name}_proj.bias": (rows,) for name, rows in heads.items()},
-            {"o_proj.weight": (hidden, hidden)},
-            {"gate_proj.weight": (inner, hidden), "up_proj.weight": (inner, hidden)},
-            {"down_proj.weight": (hidden, inner)},
-            {"input_layernorm.weight": (hidden,)},
-            {"post_attention_layernorm.weight": (hidden,)},
-        ]
-        groups += [{f"layers.{layer}.{name}": shape for name, shape in part.items()} for part in parts]
-    return [*groups, {"norm.weight": (hidden,)}]
+    def __init__(self, device: torch.device) -> None:
+        random = np.random.default_rng(0)
+        values = torch.from_numpy(random.standard_normal(_POOL, dtype=np.float32) * 0.02).bfloat16()
+        self._chances = random.random(_POOL, dtype=np.float32)
+        self._versions = [values.view(torch.int16).to(device)] * 2
+
+    def choose_share(self, share: float) -> None:
+        flips = torch.from_numpy((self._chances < share).astype(np.int16)).to(self._versions[0].device)
+        self._versions[1] = self._versions[0] ^ flips
+
+    def pieces(self, tensors: Iterable[torch.Tensor], version: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Each run of the bits of `tensors`, with what it holds in `version`."""
+        at = 0
+        for tensor in tensors:
+            rest = tensor.view(torch.int16).view(-1)
+            while len(rest):
+                size = min(len(rest), _POOL - at)
+                yield rest[:size], self._versions[version % 2][at : at + size]
+                rest, at = rest[size:], (at + size) % _POOL
 
 
 class Weights:
-    """Version 0 is a fixed random pattern; each later version flips the last bit of the same share of its values."""
+    """Tensors that follow the pattern. `groups` replaces the shapes that `nbytes` would give."""
 
-    def __init__(self, nbytes: float, device: torch.device, fused: bool) -> None:
+    def __init__(self, nbytes: float, device: torch.device, fused: bool, groups: list[Group] | None = None) -> None:
         self.device = device
         self.tensors: dict[str, torch.Tensor] = {}
-        for group in decoder_shapes(nbytes):
+        for group in groups or decoder_shapes(nbytes):
             rows, rest = [shape[0] for shape in group.values()], next(iter(group.values()))[1:]
             if fused:
                 parts = list(torch.empty(sum(rows), *rest, dtype=torch.bfloat16, device=device).split(rows))
@@ -47,17 +48,13 @@ class Weights:
                 parts = [torch.empty(n, *rest, dtype=torch.bfloat16, device=device) for n in rows]
             self.tensors.update(zip(group, parts, strict=True))
         self.nbytes = sum(tensor.nbytes for tensor in self.tensors.values())
-        random = np.random.default_rng(0)
-        values = torch.from_numpy(random.standard_normal(_POOL, dtype=np.float32) * 0.02).bfloat16()
-        self._chances = random.random(_POOL, dtype=np.float32)
-        self._versions = [values.view(torch.int16).to(device)] * 2
+        self._pattern = Pattern(device)
 
     def choose_share(self, share: float) -> None:
-        flips = torch.from_numpy((self._chances < share).astype(np.int16)).to(self.device)
-        self._versions[1] = self._versions[0] ^ flips
+        self._pattern.choose_share(share)
 
     def become(self, version: int) -> None:
-        for held, expected in self._pieces(version):
+        for held, expected in self._pattern.pieces(self.tensors.values(), version):
             held.copy_(expected)
 
     def clear(self) -> None:
@@ -65,13 +62,4 @@ class Weights:
             tensor.zero_()
 
     def equal(self, version: int) -> bool:
-        return all(torch.equal(held, expected) for held, expected in self._pieces(version))
-
-    def _pieces(self, version: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        at = 0
-        for tensor in self.tensors.values():
-            rest = tensor.view(torch.int16).view(-1)
-            while len(rest):
-                size = min(len(rest), _POOL - at)
-                yield rest[:size], self._versions[version % 2][at : at + size]
-                rest, at = rest[size:], (at + size) % _POOL
+        return all(torch.equal(*pair) for pair in self._pattern.pieces(self.tensors.values(), version))

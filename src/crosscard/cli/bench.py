@@ -1,13 +1,22 @@
 """`crosscard bench`"""
 
+import shlex
 import sys
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Protocol, TypeVar
 
 import typer
 
 from crosscard.errors import UsageError
+
+
+class _Keyed(Protocol):
+    @property
+    def key(self) -> str: ...
+
+
+AnyRow = TypeVar("AnyRow", bound=_Keyed)
 
 
 def bench(
@@ -21,34 +30,66 @@ def bench(
     timeout: Annotated[float, typer.Option(min=1, max=86400, help="Seconds that any one wait may take.")] = 120,
     chart: Annotated[Path | None, typer.Option(help="Also draw a chart, to a .png or .svg file.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    vllm: Annotated[bool, typer.Option("--vllm", help="Time the whole sync, through a real vLLM server.")] = False,
+    server_flags: Annotated[str, typer.Option(help="With --vllm, more flags for `vllm serve`.")] = "",
 ) -> None:
     """Time each sync path on this host, beside its baselines."""
     import msgspec
 
     from crosscard.bench import show
-    from crosscard.bench.rows import Row, rows_for
+    from crosscard.bench.rows import rows_for
     from crosscard.bench.runner import Bench, find_cards
+    from crosscard.bench.vllm import rows as server_rows
+    from crosscard.bench.vllm import show as server_show
+    from crosscard.bench.vllm.runner import ServerBench
 
     for module in ["torch", *(["matplotlib"] if chart else [])]:
         if find_spec(module) is None:
             raise UsageError(f"This needs {module}. Install crosscard's `bench` extra.")
     if chart and not (chart.suffix in (".png", ".svg") and chart.parent.is_dir()):
         raise UsageError(f"--chart is {str(chart)!r}. Name a .png or .svg file in a folder that exists.")
+    flags = _server_flags(server_flags, vllm, receivers)
     inventory = find_cards(device)
-    rows = rows_for(inventory.device if inventory else "cpu", bool(inventory and len(inventory.together) > receivers))
-    keys = only.replace(",", " ").split()
-    if unknown := set(keys) - {row.key for row in rows}:
-        raise UsageError(f"--only names {sorted(unknown)}. This host has {', '.join(row.key for row in rows)}.")
-    rows = [row for row in rows if row.key in keys or not keys]
+    kind, nbytes = inventory.device if inventory else "cpu", 1e9 * (size or (3.09 if inventory else 0.3))
 
-    def starting(row: Row) -> None:
-        print(f"[{rows.index(row) + 1}/{len(rows)}] {row.label}", file=sys.stderr, flush=True)
-
-    nbytes = 1e9 * (size or (3.09 if inventory else 0.3))
-    results = Bench(inventory, nbytes, receivers, repeats, timeout).run(rows, starting)
+    if vllm:
+        served = ServerBench(inventory, nbytes, repeats, timeout, flags).run(
+            _chosen(server_rows.rows_for(kind, nbytes), only), _say
+        )
+        results, title, print_table = served, server_show.title(served), lambda: server_show.print_table(served)
+    else:
+        rows = _chosen(rows_for(kind, bool(inventory and len(inventory.together) > receivers)), only)
+        moved = Bench(inventory, nbytes, receivers, repeats, timeout).run(
+            rows, lambda row: _say(f"[{rows.index(row) + 1}/{len(rows)}] {row.label}")
+        )
+        results, title, print_table = moved, show.title(moved), lambda: show.print_table(moved)  # type: ignore[assignment]
     if as_json:
         print(msgspec.json.format(msgspec.json.encode(results).decode()))
     else:
-        show.print_table(results)
+        print_table()
     if chart:
-        show.draw_chart(results, chart)
+        show.draw_bars(title, results.rows, chart)
+
+
+def _server_flags(typed: str, vllm: bool, receivers: int) -> list[str]:
+    if typed and not vllm:
+        raise UsageError(f"--server-flags is {typed!r}, but only --vllm starts a server. Add that, or drop the flags.")
+    if vllm and receivers > 1:
+        raise UsageError(f"--receivers is {receivers}, but --vllm starts one server. Drop one of them.")
+    if vllm and find_spec("vllm") is None:
+        raise UsageError("--vllm needs vLLM in this environment. Run it where the server runs.")
+    try:
+        return shlex.split(typed)
+    except ValueError as error:
+        raise UsageError(f"--server-flags is {typed!r} ({error}). Quote it as for a shell.") from None
+
+
+def _chosen(rows: list[AnyRow], only: str) -> list[AnyRow]:
+    keys = only.replace(",", " ").split()
+    if unknown := set(keys) - {row.key for row in rows}:
+        raise UsageError(f"--only names {sorted(unknown)}. This host has {', '.join(row.key for row in rows)}.")
+    return [row for row in rows if row.key in keys or not keys]
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

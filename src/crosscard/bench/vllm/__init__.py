@@ -1,0 +1,1 @@
+"""`crosscard bench --vllm`: the whole sync, through a real server."""

@@ -1,0 +1,56 @@
+"""What the benchmark adds to the server's worker: the gloo baseline's receiver, and a check of the live weights."""
+
+import functools
+import math
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from crosscard.bench.vllm.model import groups_for, parameter_name
+from crosscard.bench.weights import Pattern
+
+_pattern = functools.cache(Pattern)
+
+
+def join_gloo(store: str, rank: int, timeout: float) -> Any:
+    """A group of the trainer (rank 0) and the worker, apart from vLLM's own."""
+    return dist.ProcessGroupGloo(dist.FileStore(store, 2), rank, 2, timedelta(seconds=timeout))
+
+
+class BenchWorker:
+    """vLLM mixes this into its worker's class. Arguments arrive as text."""
+
+    def bench_join(self: Any, store: str, timeout: str) -> None:
+        self._bench_group = join_gloo(store, 1, float(timeout))
+
+    def bench_receive(self: Any, nbytes: str) -> None:
+        device = torch.device(self.model_runner.device)
+        carrier = "cpu" if device.type == "xpu" else device  # gloo takes CPU and CUDA tensors only
+
+        def tensors() -> Iterator[tuple[str, torch.Tensor]]:
+            for group in groups_for(float(nbytes)):
+                for name, shape in group.items():
+                    tensor = torch.empty(shape, dtype=torch.bfloat16, device=carrier)
+                    self._bench_group.broadcast(tensor, 0).wait()
+                    yield name, tensor
+
+        self.get_model().load_weights(tensors())
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+
+    def bench_holds(self: Any, nbytes: str, share: str, version: str) -> dict[str, bool]:
+        """Whether the live weights are that version, bit for bit. Any that vLLM has repacked are passed over."""
+        device, live = torch.device(self.model_runner.device), dict(self.get_model().named_parameters())
+        pattern = _pattern(device)
+        pattern.choose_share(float(share))
+
+        def tensors() -> Iterator[torch.Tensor]:
+            for group in groups_for(float(nbytes)):
+                held, size = live[parameter_name(group)].data, sum(map(math.prod, group.values()))
+                yield held.contiguous() if held.numel() == size else torch.empty(size, dtype=held.dtype, device="meta")
+
+        pieces = pattern.pieces(tensors(), int(version))
+        return {"equal": all(held.is_meta or torch.equal(held, expected) for held, expected in pieces)}

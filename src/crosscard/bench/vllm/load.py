@@ -1,0 +1,55 @@
+"""Keeps requests running, and notes when each token of one of them arrives. It is a process of its own, so that it
+never holds the trainer's interpreter.
+
+For each line read, it starts the requests and prints a line once they generate. After a second line it ends them, and
+prints the arrival times as JSON.
+"""
+
+import json
+import select
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import islice
+from urllib.parse import urlsplit
+
+from urllib3.connection import HTTPConnection
+
+from crosscard.bench.vllm.model import MAX_TOKENS
+from crosscard.bench.vllm.rows import REQUESTS
+
+_PROMPT_TOKENS = 128
+_SETTLING_TOKENS = 8
+
+
+def main(url: str, timeout: float) -> None:
+    prompts = [[first, *range(1, _PROMPT_TOKENS)] for first in range(REQUESTS)]  # no prefix in common
+    while sys.stdin.readline():
+        with closing(_start(url, prompts[1:], False, timeout)), closing(_start(url, prompts[:1], True, timeout)) as one:
+            tokens = _arrivals(one)
+            times = list(islice(tokens, 2 * _SETTLING_TOKENS))[_SETTLING_TOKENS:]
+            print(flush=True)
+            while not select.select([sys.stdin], [], [], 0)[0]:
+                times.append(next(tokens))
+            sys.stdin.readline()
+            times += islice(tokens, _SETTLING_TOKENS)
+        print(json.dumps(times), flush=True)
+
+
+def _start(url: str, prompts: list[list[int]], stream: bool, timeout: float) -> HTTPConnection:
+    """Closing the connection ends the requests."""
+    body = {"prompt": prompts, "stream": stream, "max_tokens": MAX_TOKENS - _PROMPT_TOKENS, "ignore_eos": True}
+    connection = HTTPConnection(urlsplit(url).netloc, timeout=timeout)
+    headers = {"Content-Type": "application/json"}
+    connection.request("POST", "/v1/completions", json.dumps(body | {"temperature": 0}), headers, preload_content=False)
+    return connection
+
+
+def _arrivals(connection: HTTPConnection) -> Iterator[float]:
+    for chunk in connection.getresponse().read_chunked():
+        yield from [time.monotonic()] * chunk.count(b"data: {")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], float(sys.argv[2]))
