@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from crosscard.integrations.trl import enable_trl
     from crosscard.integrations.vllm.client import VLLMSync
     from crosscard.sync.format.manifest import TensorSpec
-    from crosscard.sync.receiver import Receiver
+    from crosscard.sync.format.route import Route
+    from crosscard.sync.receiver import Receiver, Target
     from crosscard.sync.report import Report
     from crosscard.sync.sender import Sender
 
@@ -33,7 +34,9 @@ __all__ = [
     "Receiver",
     "Report",
     "ResourceError",
+    "Route",
     "Sender",
+    "Target",
     "TensorSpec",
     "UsageError",
     "VLLMSync",
@@ -46,7 +49,9 @@ _released.install()
 _HOMES = {
     "Receiver": "sync.receiver",
     "Report": "sync.report",
+    "Route": "sync.format.route",
     "Sender": "sync.sender",
+    "Target": "sync.receiver",
     "TensorSpec": "sync.format.manifest",
     "VLLMSync": "integrations.vllm.client",
     "enable_trl": "integrations.trl",

@@ -55,6 +55,8 @@ NAMES: dict[str, dict[str, str]] = {
         "Seat": "crosscard.sync.control.messages:Location",
         "Transport": "crosscard.sync.control.messages:TransportName",
     },
+    "crosscard.sync.outlet": {"Peer": "crosscard.sync.sender.peer:Peer"},
+    "crosscard.sync.peers": {"replica_of": "crosscard.sync.sender.peer:replica_of"},
     "crosscard.sync.sharded": {
         "is_sharded": "crosscard.sync.weights:is_sharded",
         "announce": "crosscard.sync.sender.sharded:broadcast_outcome",

@@ -19,6 +19,8 @@ Event = torch.Event | None
 
 
 class CardMemory(NamedTuple):
+    """A card's memory in bytes, as this process sees it."""
+
     total: int
     usable: int
     """What this process's allocator holds or could still take."""
@@ -30,6 +32,8 @@ def reached(event: Event) -> bool:
 
 
 class Device:
+    """The CPU or one card, behind the same calls."""
+
     def __init__(self, where: torch.device | str) -> None:
         where = torch.device(where)
         if where.type not in _MASKS:

@@ -9,6 +9,8 @@ Verified = Literal["weights", "transfer", "nothing"]
 
 @dataclass(frozen=True)
 class Report:
+    """What one sync did, as both sides see it."""
+
     version: int
     """Counts a sender's completed syncs, from 1."""
     mode: Mode

@@ -40,6 +40,8 @@ def _forget_locals(error: BaseException | None) -> None:
 
 
 class Side(ABC):
+    """The base of `Sender` and `Receiver`."""
+
     def __init__(self, address: str | os.PathLike[str], timeout: float, token: str | None) -> None:
         if torch.__version__ < "2.9":
             raise UsageError(f"torch is {torch.__version__}, and crosscard needs 2.9 or later. Upgrade it.")

@@ -1,4 +1,4 @@
-"""What every transport must do."""
+"""What a sync must do over every transport. `test_interface` holds the transports themselves to their interface."""
 
 import os
 import subprocess
@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from crosscard import PeerLostError, Sender
-from crosscard.sync.sender import outlet
+from crosscard.sync.sender import peer
 from tests.ports import free_port
 from tests.sync.conftest import CARD
 from tests.sync.pairs import model, noise, nudge
@@ -100,7 +100,7 @@ def test_a_tensor_larger_than_the_ring(link):
 def test_a_slow_link_gets_packed_frames(link, monkeypatch):
     if link.transport == "shm":
         pytest.skip("shared memory is never packed")
-    monkeypatch.setattr(outlet, "SLOW_LINK", float("inf"))
+    monkeypatch.setattr(peer, "SLOW_LINK", float("inf"))
     weights = model(link.device)
     link.hold("model")
     link.sync(weights)

@@ -29,6 +29,8 @@ class Sink(Protocol):
 
 
 class Job(NamedTuple):
+    """How to encode one version, or one repair."""
+
     baseline: Baseline | None = None
     """Brought up to date with whatever is sent."""
     compare: bool = False
@@ -48,12 +50,16 @@ class Job(NamedTuple):
 
 @dataclass
 class Tally:
+    """What an encoder found in one job."""
+
     changes: int = 0
     deltas: int = 0
     """Frames that were not dense."""
 
 
 class Encoder(ABC):
+    """Turns the tensors of an image into frames, and sums them on the way."""
+
     def __init__(self, image: Image, device: Device) -> None:
         self.image, self.device = image, device
 
@@ -80,6 +86,8 @@ class Encoder(ABC):
 
 
 class Writer(ABC):
+    """Applies frames to a receiver's memory through its routes, and sums what is there."""
+
     holding: Holding
 
     @abstractmethod

@@ -16,6 +16,8 @@ from crosscard.sync.format.route import Route
 
 
 class Placed(NamedTuple):
+    """One route, resolved: a region of an entry, and the memory that holds it."""
+
     entry: int
     region: Region
     """In bytes, of the image and of `memory`."""

@@ -9,6 +9,8 @@ from crosscard.sync.format.frames import SLOT_BYTES
 
 
 class Recorder:
+    """A sink with as many slots as are asked for, and no receiver."""
+
     def __init__(self, device: Device) -> None:
         self._device = device
         self.buffers: list[torch.Tensor] = []

@@ -21,6 +21,8 @@ _NO_PATH = re.compile(r"\0|^(?!tcp://).*://|^[^/]+:\d+\s*$")
 
 @dataclass(frozen=True)
 class Address:
+    """Where a sender listens, and the token that its peers must prove."""
+
     text: str
     host: str | None = None
     """The numeric host of a TCP address; None for a Unix socket."""

@@ -53,6 +53,8 @@ class VersionError(ProtocolError):
 
 
 class Channel:
+    """One connection between the sender and a receiver. It carries messages; frames' bytes go by a transport."""
+
     def __init__(self, sock: socket.socket, peer: str, waiter: Waiter) -> None:
         self.socket = own(sock)
         self.peer = peer

@@ -18,6 +18,8 @@ _HANDSHAKE_SECONDS = 5.0
 
 
 class Listener:
+    """The sockets that receivers connect to, and the sender's half of the handshake."""
+
     def __init__(self, address: Address) -> None:
         self._address = address
         self._local_socket = f"crosscard-{secrets.token_hex(16)}"

@@ -26,19 +26,25 @@ def rows_of(manifest: Iterable[TensorSpec]) -> list[Row]:
 
 
 class Message(msgspec.Struct, tag=True, array_like=True, frozen=True):
-    pass
+    """Anything sent on a channel. Its class name and the order of its fields are part of the protocol."""
 
 
 class Challenge(Message, frozen=True):
+    """The sender asks a TCP peer to prove the token."""
+
     nonce: bytes
 
 
 class Proof(Message, frozen=True):
+    """The receiver signs the challenge, and sets one of its own."""
+
     nonce: bytes
     mac: bytes
 
 
 class Admit(Message, frozen=True):
+    """The sender signs the receiver's challenge."""
+
     mac: bytes
     local_socket: str
     """An abstract Unix socket, which a receiver on the sender's host moves to."""
@@ -57,6 +63,8 @@ class Location(msgspec.Struct, frozen=True):
 
 
 class Hello(Message, frozen=True):
+    """A receiver says where it runs, which replica it is part of, and the tensors it expects, if it knows them."""
+
     location: Location
     replica: str | None
     manifest: Rows | None
@@ -72,35 +80,47 @@ class Welcome(Message, frozen=True):
 
 
 class Linked(Message, frozen=True):
+    """The known pattern reached the receiver, by this path and at this speed."""
+
     path: str
     bytes_per_second: Annotated[float, msgspec.Meta(gt=0)]
 
 
 class Offer(Message, frozen=True):
+    """The sender's manifest."""
+
     manifest: Rows
 
 
 class Accept(Message, frozen=True):
+    """The offered tensors that a receiver has a place for, each with the dtype it wants."""
+
     dtypes: Annotated[dict[str, str], msgspec.Meta(max_length=MAX_TENSORS)]
 
 
 class Entries(Message, frozen=True):
+    """The image that the sender laid out from every receiver's `Accept`."""
+
     entries: Annotated[list[Row], msgspec.Meta(max_length=4 * MAX_TENSORS)]  # a tensor has one for each dtype
 
 
 class Prepared(Message, frozen=True):
-    pass
+    """The receiver can take versions of that image."""
 
 
 class Begin(Message, frozen=True):
+    """A version is coming."""
+
     checksum: bool
 
 
 class Ready(Message, frozen=True):
-    pass
+    """The receiver can take it now."""
 
 
 class Frame(Message, frozen=True):
+    """A slot holds `blocks` blocks of the image from block `first`, in `size` bytes."""
+
     slot: Count
     kind: Literal["dense", "delta", "xor"]
     """`xor` is a delta whose values are XORed with the old ones, so that they pack well."""
@@ -112,11 +132,13 @@ class Frame(Message, frozen=True):
 
 
 class Release(Message, frozen=True):
+    """The receiver is done with a slot."""
+
     slot: Count
 
 
 class End(Message, frozen=True):
-    pass
+    """The last frame of the version, or of a repair, has been sent."""
 
 
 class Holding(msgspec.Struct, frozen=True):
@@ -130,6 +152,8 @@ class Holding(msgspec.Struct, frozen=True):
 
 
 class Sums(Message, frozen=True):
+    """The receiver's checksums, and the seconds that its stages took."""
+
     totals: bytes
     """One uint64 for each region."""
     stages: dict[str, float]
@@ -138,10 +162,14 @@ class Sums(Message, frozen=True):
 
 
 class Commit(Message, frozen=True):
+    """Every receiver holds the version."""
+
     report: Report
 
 
 class Failure(Message, frozen=True):
+    """Either side gives up, and says why."""
+
     kind: str
     text: str
 
@@ -158,7 +186,7 @@ class Failure(Message, frozen=True):
 
 
 class Goodbye(Message, frozen=True):
-    pass
+    """Either side leaves in good order."""
 
 
 AnyMessage = (

@@ -38,6 +38,8 @@ def _let_daemons_finish() -> None:
 
 
 class Waiter:
+    """Polls until something happens, the timeout passes, or another thread interrupts."""
+
     def __init__(self, timeout: float) -> None:
         if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
             raise UsageError(f"timeout is {timeout!r}. Give a finite number of seconds above 0.")

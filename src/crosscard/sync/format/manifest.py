@@ -24,6 +24,8 @@ _WRAPPERS = {
 
 
 class TensorSpec(NamedTuple):
+    """One row of a manifest: a tensor without its values."""
+
     name: str
     dtype: torch.dtype
     shape: tuple[int, ...]

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 
 class Dim(NamedTuple):
+    """One dimension of a region: its length, and its step on each side."""
+
     size: int
     flat_stride: int
     memory_stride: int

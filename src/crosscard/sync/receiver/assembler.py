@@ -18,6 +18,8 @@ _DENSE_REASON = "a receiver's loader transforms the weights, so they cannot be p
 
 
 class Assembler:
+    """Joins the dense frames of one version into tensors, and sums them."""
+
     def __init__(self, image: Image, indices: Mapping[str, int], device: Device, checksum: bool) -> None:
         self._image, self._device, self._checksum = image, device, checksum
         self._names: dict[int, list[str]] = defaultdict(list)

@@ -13,6 +13,8 @@ from crosscard.sync.weights import Held, Survey, tensors_of
 
 
 class HeldTarget(Target):
+    """A Module or mapping with the sender's names and shapes, written in place."""
+
     def __init__(self, weights: Held) -> None:
         if not isinstance(weights, torch.nn.Module | Mapping):
             raise UsageError(f"The weights are a {type(weights).__name__}. Pass a Module, or a mapping of tensors.")

@@ -14,16 +14,17 @@ from crosscard.sync.device import Device, Event, reached
 from crosscard.sync.format.frames import SLOTS, check_frame
 from crosscard.sync.format.packing import unpack
 from crosscard.sync.transport.bridge import PATTERN_BYTES, Bridge, pattern
-from crosscard.sync.transport.group import Group
-from crosscard.sync.transport.ring import create_ring, map_ring
+from crosscard.sync.transport.choice import make_transport
+from crosscard.sync.transport.ring import map_ring
 
 
 class Inlet:
+    """The receiver's end of a transport, with the slots that frames wait in until they are written."""
+
     def __init__(self, channel: Channel, welcome: Welcome, device: Device) -> None:
         self._channel, self._device = channel, device
-        self._group = None if welcome.transport == "shm" else Group(welcome.transport, channel, device)
-        # A collective lands its frames in a ring of the receiver's own.
-        descriptor, channel.descriptor = create_ring() if self._group else channel.descriptor, None
+        self._transport = make_transport(welcome.transport, channel, device)
+        descriptor = self._transport.open_ring()
         try:
             self._bridge = Bridge(map_ring(descriptor), device, channel.waiter)
         finally:
@@ -38,13 +39,13 @@ class Inlet:
     def link(self, welcome: Welcome) -> None:
         """Try the path on the sender's known pattern, and tell the sender its speed."""
         speeds = []
-        if self._group:
-            self._group.join(welcome)
+        self._transport.join(self._bridge, welcome)
+        if not self._transport.shares_ring:
             started = time.perf_counter()
-            self._start_arrival(self._group, 0, PATTERN_BYTES)
+            self._transport.receive(0, PATTERN_BYTES, self._consumed[0])
             self._channel.waiter.until(self._pattern_arrived, f"a known pattern from {self._channel.peer}")
             speeds.append(PATTERN_BYTES / (time.perf_counter() - started))
-        if not self._on_card:
+        if not self._transport.on_card:
             speeds.append(self._bridge.try_upload())
         elif not torch.equal(self._bridge.buffers[0][:PATTERN_BYTES].cpu(), pattern()):
             raise ChecksumError(f"A known pattern arrived wrong through {welcome.transport}. Run `crosscard doctor`.")
@@ -76,23 +77,18 @@ class Inlet:
         self._channel.waiter.until(lambda: reached(event), f"the writes on {self._device.where}")
 
     def close(self) -> None:
-        if self._group:
-            self._group.close()
+        self._transport.close()
         self._bridge.close()
-
-    @property
-    def _on_card(self) -> bool:
-        return self._group is not None and self._group.on_card
 
     def _pattern_arrived(self) -> bool:
         self._channel.check_alive()
-        return self._arrived(0)
+        return self._transport.arrived(0)
 
     def _pump(self, image_blocks: int) -> bool:
         self._release()
         while message := self._channel.poll():
             self._enqueue(message, image_blocks)
-        return bool(self._queue) and (isinstance(self._queue[0], End) or self._arrived(self._queue[0].slot))
+        return bool(self._queue) and (isinstance(self._queue[0], End) or self._transport.arrived(self._queue[0].slot))
 
     def _enqueue(self, message: Message, image_blocks: int) -> None:
         if len(self._queue) > SLOTS:
@@ -102,30 +98,20 @@ class Inlet:
             return
         frame = self._channel.narrow(message, Frame)
         check_frame(frame, image_blocks)
-        if frame.packed and not self._group:
+        if frame.packed and self._transport.shares_ring:
             raise ProtocolError("The sender packed a frame in shared memory, where frames are never packed.")
         self._queue.append(frame)
-        if self._group is None:
-            self._bridge.fetch(frame.slot, frame.size)
-        elif frame.size:
-            self._start_arrival(self._group, frame.slot, frame.packed or frame.size)
-
-    def _start_arrival(self, group: Group, slot: int, size: int) -> None:
-        with self._device.side_stream(self._consumed[slot], "arrivals"):
-            group.start(slot, (self._bridge.buffers if group.on_card else self._bridge.host)[slot][:size])
-
-    def _arrived(self, slot: int) -> bool:
-        return self._group.finished(slot) if self._group else self._bridge.fetched(slot)
+        self._transport.receive(frame.slot, frame.packed or frame.size, self._consumed[frame.slot])
 
     def _upload(self, frame: Frame) -> Event:
         host = self._bridge.host[frame.slot]
         if frame.packed:
-            if self._on_card:
+            if self._transport.on_card:
                 host[: frame.packed].copy_(self._bridge.buffers[frame.slot][: frame.packed])
             unpack(host.numpy(), frame)
-        elif self._on_card:
+        elif self._transport.on_card:
             return None
-        if self._group:
+        if not self._transport.shares_ring:  # a shared ring's slot was fetched as it arrived
             self._bridge.fetch(frame.slot, frame.size)
         return self._bridge.upload(frame.slot, frame.size, self._consumed[frame.slot])
 

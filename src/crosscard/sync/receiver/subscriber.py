@@ -24,6 +24,8 @@ from crosscard.sync.report import Report
 
 
 class Subscriber:
+    """The receiver's half of each version, from `Begin` to `Commit`. It lasts as long as the image does."""
+
     def __init__(
         self,
         target: Target,

@@ -4,63 +4,27 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
 
-import msgspec
 import torch
 
-from crosscard.errors import ProtocolError
 from crosscard.sync.control.channel import Channel
 from crosscard.sync.control.messages import (
-    Begin,
-    End,
     Frame,
     Hello,
-    Holding,
     Linked,
-    Ready,
-    Release,
     Sums,
     TransportName,
-    Welcome,
 )
 from crosscard.sync.control.waiting import Waiter
 from crosscard.sync.device import Device, Event, reached
 from crosscard.sync.format.frames import SLOTS
-from crosscard.sync.format.packing import SLOW_LINK, pack
+from crosscard.sync.format.packing import pack
+from crosscard.sync.sender.peer import Peer
 from crosscard.sync.transport.bridge import PATTERN_BYTES, Bridge
-from crosscard.sync.transport.group import Group
+from crosscard.sync.transport.choice import make_transport
 from crosscard.sync.transport.ring import create_ring, map_ring
-
-
-@dataclass(eq=False)
-class Peer:
-    """A connected receiver."""
-
-    channel: Channel
-    hello: Hello
-    group: Group | None
-    path: str
-    speed: float
-    """Bytes a second, from the sender's memory to the receiver's."""
-    dtypes: dict[str, torch.dtype] | None = None
-    holding: Holding | None = None
-    current: bool = False
-    """It holds the sender's last version."""
-    slots: set[int] = field(default_factory=set)
-    ready: bool = False
-    sums: Sums | None = None
-
-    @property
-    def slow(self) -> bool:
-        return self.group is not None and self.speed < SLOW_LINK
-
-    def close(self, error: BaseException | None = None) -> None:
-        self.channel.close(error)
-        if self.group:
-            self.group.close()
 
 
 class _Shipment(NamedTuple):
@@ -69,6 +33,8 @@ class _Shipment(NamedTuple):
 
 
 class Outlet:
+    """The sender's ring, and the sink that its encoder writes to."""
+
     def __init__(self, device: Device, waiter: Waiter) -> None:
         self.device, self._waiter = device, waiter
         self._ring = os.fdopen(create_ring(), "rb", buffering=0)
@@ -87,21 +53,16 @@ class Outlet:
     def link(self, channel: Channel, hello: Hello, transport: TransportName, host: str) -> Peer:
         """Set up the path to a new receiver, and try it on a known pattern."""
         speed = self._bridge.try_download()
-        group = None if transport == "shm" else Group(transport, channel, self.device)
+        carrier = make_transport(transport, channel, self.device)
         try:
-            if group is None:
-                channel.send(Welcome(transport), self._ring.fileno())
-            else:
-                group.host(host)
-                with self.device.side_stream(self.device.record_event()):
-                    group.start(0, self._payload(group, 0, PATTERN_BYTES))
+            carrier.invite(self._bridge, self._ring.fileno(), host)
+            carrier.send(0, PATTERN_BYTES, self.device.record_event())
             linked = channel.expect(Linked, "try the link")
         except BaseException:
-            if group:
-                group.close()
+            carrier.close()
             raise
-        path = transport if group and group.on_card else f"{transport} ({self._bridge.path} to {linked.path})"
-        return Peer(channel, hello, group, path, min(speed, linked.bytes_per_second))
+        path = transport if carrier.on_card else f"{transport} ({self._bridge.path} to {linked.path})"
+        return Peer(channel, hello, carrier, path, min(speed, linked.bytes_per_second))
 
     def begin(self, peers: Sequence[Peer], checksum: bool) -> None:
         """Announce a version. Frames are held back until every receiver says that it can take one."""
@@ -109,8 +70,7 @@ class Outlet:
         self._shipments.clear()
         self.seconds = {"download": 0.0, "wait": 0.0}
         for peer in peers:
-            peer.ready = False
-            peer.channel.send(Begin(checksum))
+            peer.begin(checksum)
 
     def acquire(self) -> int:
         """A slot that no receiver is reading."""
@@ -139,8 +99,7 @@ class Outlet:
         self._until(lambda: not self._shipments and all(peer.ready for peer in self._peers), lambda p: not p.ready)
         self.touched = True
         for peer in self._peers:
-            peer.sums = None
-            peer.channel.send(End())
+            peer.end()
 
     def sums(self) -> list[Sums]:
         self._until(lambda: all(peer.sums for peer in self._peers), lambda peer: not peer.sums)
@@ -163,13 +122,7 @@ class Outlet:
 
     def _pump(self) -> None:
         for peer in self._peers:
-            while message := peer.channel.poll():
-                if isinstance(message, Release):
-                    self._release(peer, message.slot)
-                elif isinstance(message, Ready):
-                    peer.ready = True
-                else:
-                    peer.sums = peer.channel.narrow(message, Sums)
+            peer.poll(self._released)
         # Every download is moved along, but frames leave in order.
         downloaded = [self._bridge.downloaded(shipment.frame.slot) for shipment in self._shipments]
         for _ in takewhile(bool, downloaded if all(peer.ready for peer in self._peers) else ()):
@@ -179,11 +132,8 @@ class Outlet:
             self._busy_since = now
             self._publish(frame, encoded)
 
-    def _release(self, peer: Peer, slot: int) -> None:
-        if slot not in peer.slots:
-            raise ProtocolError(f"Slot {slot} was released by {peer.channel.peer}, which did not hold it.")
-        peer.slots.remove(slot)
-        if not any(slot in other.slots for other in self._peers):
+    def _released(self, slot: int) -> None:
+        if not any(slot in peer.slots for peer in self._peers):
             self._free.append(slot)
 
     def _publish(self, frame: Frame, encoded: Event) -> None:
@@ -192,20 +142,7 @@ class Outlet:
         if frame.kind != "dense" and frame.size and any(peer.slow for peer in self._peers):
             packed = pack(self._bridge.host[frame.slot][: frame.size].numpy(), frame.blocks)
         for peer in self._peers:
-            use_packed = peer.slow and 0 < len(packed) < frame.size
-            peer.slots.add(frame.slot)
-            peer.channel.send(msgspec.structs.replace(frame, packed=len(packed)) if use_packed else frame)
-            peer.channel.traffic += len(packed) if use_packed else frame.size
-            if peer.group and frame.size:
-                with self.device.side_stream(encoded):
-                    if use_packed:
-                        payload = torch.frombuffer(bytearray(packed), dtype=torch.uint8).to(peer.group.where)
-                    else:
-                        payload = self._payload(peer.group, frame.slot, frame.size)
-                    peer.group.start(frame.slot, payload)
-
-    def _payload(self, group: Group, slot: int, size: int) -> torch.Tensor:
-        return (self.buffers if group.on_card else self._bridge.host)[slot][:size]
+            peer.send_frame(frame, encoded, packed)
 
     def _through_host(self) -> bool:
-        return any(peer.slow or not (peer.group and peer.group.on_card) for peer in self._peers)
+        return any(peer.slow or not peer.transport.on_card for peer in self._peers)

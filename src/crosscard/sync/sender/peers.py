@@ -11,31 +11,19 @@ from crosscard.errors import CrosscardError, DeadlineError, MismatchError, PeerL
 from crosscard.sync.control.address import Address
 from crosscard.sync.control.channel import Channel, VersionError
 from crosscard.sync.control.listener import Listener
-from crosscard.sync.control.messages import Accept, Entries, Failure, Goodbye, Offer, Prepared, TransportName, rows_of
+from crosscard.sync.control.messages import Entries, Goodbye, Offer, TransportName, rows_of
 from crosscard.sync.control.waiting import GRACE, Waiter
-from crosscard.sync.format.manifest import TensorSpec, check_cast, no_place, parse_dtype, parse_manifest
-from crosscard.sync.sender.outlet import Outlet, Peer
+from crosscard.sync.format.manifest import TensorSpec, check_cast, no_place, parse_manifest
+from crosscard.sync.sender.outlet import Outlet
+from crosscard.sync.sender.peer import Peer, replica_of
 from crosscard.sync.transport.choice import choose_transport
 
 log = logging.getLogger("crosscard")
 
 
-def replica_of(peer: Peer) -> Hashable:
-    return peer if peer.hello.replica is None else peer.hello.replica
-
-
-def _last_error(peer: Peer) -> str | None:
-    return peer.channel.close_reason.kind if isinstance(peer.channel.close_reason, Failure) else None
-
-
-def _is_silent(peer: Peer) -> bool:
-    try:
-        return peer.channel.close_reason is None and peer.channel.poll() is None
-    except CrosscardError:
-        return False
-
-
 class Peers:
+    """The set of connected receivers. It alone adds and removes them."""
+
     def __init__(self, address: Address, transport: TransportName | None, waiter: Waiter) -> None:
         self._address, self._transport, self._waiter = address, transport, waiter
         self._listener = Listener(address)
@@ -89,27 +77,26 @@ class Peers:
         """Offer `manifest` to every receiver, and return the image's entries."""
         offer = Offer(rows_of(manifest))
         for peer in self.linked:
-            peer.channel.send(offer)
+            peer.offer(offer)
         for peer in self.linked:
-            accept = peer.channel.expect(Accept, "check the manifest")
-            peer.dtypes = {name: parse_dtype(dtype) for name, dtype in accept.dtypes.items()}
+            peer.wait_for_accept()
         entries = self._entries(manifest)
         message = Entries(rows_of(entries))
         for peer in self.linked:
-            peer.channel.send(message)
+            peer.prepare(message)
         for peer in self.linked:
-            peer.channel.expect(Prepared, "prepare for the sync")
+            peer.wait_until_prepared()
         return entries
 
     def late_receiver_error(self) -> DeadlineError | None:
         """A receiver that times out blames the sender. Name the ones that the sender was waiting for."""
-        timed_out = [peer for peer in self.linked if _last_error(peer) == DeadlineError.__name__]
+        timed_out = [peer for peer in self.linked if peer.timed_out]
         late = [
             peer
             for peer in self.linked
             if timed_out
             and (not peer.ready or peer.slots or (timed_out[0].sums and not peer.sums))
-            and _is_silent(peer)
+            and peer.is_silent()
         ]
         if not late:
             return None

@@ -11,14 +11,14 @@ from crosscard.errors import ChecksumError, ProtocolError
 from crosscard.sync.codec import make_encoder
 from crosscard.sync.codec.baseline import Baseline
 from crosscard.sync.codec.interface import MAX_SHARE, Job
-from crosscard.sync.control.messages import Sums
+from crosscard.sync.control.messages import Holding, Sums
 from crosscard.sync.format.checksum import Totals
 from crosscard.sync.format.image import Image
 from crosscard.sync.format.manifest import some
 from crosscard.sync.report import Report, Verified
 from crosscard.sync.sender.audit import Audit
-from crosscard.sync.sender.outlet import Outlet, Peer
-from crosscard.sync.sender.peers import replica_of
+from crosscard.sync.sender.outlet import Outlet
+from crosscard.sync.sender.peer import Peer, replica_of
 from crosscard.sync.sender.snapshot import SnapshotPolicy
 from crosscard.sync.sender.source import Source
 
@@ -28,13 +28,15 @@ log = logging.getLogger("crosscard")
 
 
 class Publisher:
+    """The sender's half of each version, from `Begin` to the verdict. It lasts as long as the image does."""
+
     def __init__(self, image: Image, outlet: Outlet, delta: Delta, checksum: bool) -> None:
         self.image, self._outlet, self._delta, self._checksum = image, outlet, delta, checksum
         self._encoder = make_encoder(image, outlet.device)
         self._snapshot = SnapshotPolicy(image.padded, outlet.device, forced=delta is True)
         self._absent: Collection[int] = ()
         self._audit: Audit | None = None
-        self._audited: list[Peer] = []
+        self._audited: list[tuple[Peer, Holding | None]] = []
 
     def publish(
         self, version: int, source: Source, entries: Iterator[tuple[int, torch.Tensor]], peers: Sequence[Peer]
@@ -81,7 +83,7 @@ class Publisher:
         )
 
     def _plan(self, peers: Sequence[Peer], seen_a_step: bool) -> tuple[Job, str | None]:
-        speed = min((peer.speed for peer in peers if peer.group), default=None)
+        speed = min((peer.speed for peer in peers if not peer.transport.shares_ring), default=None)
         filled = self._snapshot.baseline is not None
         reason = next((peer.holding.dense_reason for peer in peers if peer.holding and peer.holding.dense_reason), None)
         if self._delta is False:
@@ -103,13 +105,12 @@ class Publisher:
         return Job(self._snapshot.baseline, reason is None, xor, self._checksum, limit, packed), reason
 
     def _failures(self, peers: Sequence[Peer], sums: Sequence[Sums], expected: Totals) -> set[int]:
-        for peer, each in zip(peers, sums, strict=True):
-            peer.holding = each.holding or peer.holding
-        if self._audit is None or self._audited != peers or any(each.holding for each in sums):
+        held = [(peer, peer.holding) for peer in peers]
+        if self._audit is None or self._audited != held:
             holdings = [(replica_of(peer), peer.holding) for peer in peers if peer.holding]
             if len(holdings) != len(peers):
                 raise ProtocolError("A receiver sent checksums without saying what it holds.")
-            self._audit, self._audited = Audit(self.image, holdings), list(peers)
+            self._audit, self._audited = Audit(self.image, holdings), held
         return self._audit.failures(expected, [each.totals for each in sums]) if self._checksum else set()
 
     def _repair(

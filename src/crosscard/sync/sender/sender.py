@@ -1,6 +1,5 @@
 """The trainer's end of a sync."""
 
-import contextlib
 import dataclasses
 import os
 import time
@@ -9,8 +8,8 @@ from typing import Any, Literal, get_args
 
 import torch
 
-from crosscard.errors import CrosscardError, PeerLostError, ResourceError, UsageError
-from crosscard.sync.control.messages import Commit, TransportName
+from crosscard.errors import PeerLostError, ResourceError, UsageError
+from crosscard.sync.control.messages import TransportName
 from crosscard.sync.device import Device
 from crosscard.sync.format.image import Image
 from crosscard.sync.format.manifest import TensorSpec, parse_manifest
@@ -116,8 +115,6 @@ class Sender(Side):
             peers = self._admit(outlet)
             specs, ties = peers.expected() if specs is None else (specs, [])
             publisher = self._agree(peers, outlet, specs)
-            for peer in peers.linked:
-                peer.channel.traffic = 0
             connect = time.perf_counter() - started
             entries = source.entries(publisher.image, specs, ties)
             try:
@@ -134,10 +131,7 @@ class Sender(Side):
         )
         self._version += 1
         for peer in peers.linked:
-            peer.current, peer.sums = True, None
-            # It has proved that it holds the version, so if it has died since, that is the next sync's news.
-            with contextlib.suppress(CrosscardError):
-                peer.channel.send(Commit(report))
+            peer.commit(report)
         outlet.touched = False
         return report
 
@@ -164,7 +158,7 @@ class Sender(Side):
     def _agree(self, peers: Peers, outlet: Outlet, manifest: list[TensorSpec], offer_again: bool = False) -> Publisher:
         if manifest != self._offered:
             for peer in peers.linked:  # each starts afresh, even where the image stays the same
-                peer.current = False
+                peer.forget_version()
         elif self._publisher and not offer_again and all(peer.dtypes is not None for peer in peers.linked):
             return self._publisher
         entries = peers.negotiate(manifest)

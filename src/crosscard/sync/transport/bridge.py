@@ -34,6 +34,8 @@ def pattern() -> torch.Tensor:
 
 
 class Bridge:
+    """Each slot twice, in the ring and on the device, and the copies between the two. On the CPU they are one."""
+
     def __init__(self, ring: torch.Tensor, device: Device, waiter: Waiter) -> None:
         self._device, self._waiter = device, waiter
         self.host: Sequence[torch.Tensor] = ring.split(SLOT_BYTES)

@@ -3,7 +3,12 @@
 import os
 
 from crosscard.errors import UsageError
+from crosscard.sync.control.channel import Channel
 from crosscard.sync.control.messages import Location, TransportName
+from crosscard.sync.device import Device
+from crosscard.sync.transport.collective import CollectiveTransport
+from crosscard.sync.transport.interface import Transport
+from crosscard.sync.transport.shm import ShmTransport
 from crosscard.text import printable
 
 _COLLECTIVES: dict[str, TransportName] = {"xpu": "xccl", "cuda": "nccl"}
@@ -20,6 +25,10 @@ def choose_transport(asked: TransportName | None, sender: Location, receiver: Lo
     if objection := _objection(asked, sender, receiver, local):
         raise UsageError(printable(objection))
     return asked
+
+
+def make_transport(name: TransportName, channel: Channel, device: Device) -> Transport:
+    return ShmTransport(channel) if name == "shm" else CollectiveTransport(name, channel, device)
 
 
 def _objection(transport: TransportName, sender: Location, receiver: Location, local: bool) -> str | None:

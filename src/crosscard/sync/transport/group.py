@@ -48,6 +48,8 @@ def make_backend(transport: TransportName, store: Store, rank: int, host: str, t
 
 
 class Group:
+    """A process group whose calls all have a deadline, and which can be dropped while it hangs."""
+
     def __init__(self, transport: TransportName, channel: Channel, device: Device) -> None:
         self.transport = transport
         self.on_card = transport != "gloo"

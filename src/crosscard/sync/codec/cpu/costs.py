@@ -59,6 +59,8 @@ def measure_costs() -> Costs:
 
 
 class HostEncoder(TorchEncoder):
+    """The CPU's encoder, which goes dense while its measured costs say that is faster."""
+
     def break_even(self, link: float | None) -> float:
         return measure_costs().break_even(link, compared=True) if self.image.words > _TRIAL_WORDS else MAX_SHARE
 

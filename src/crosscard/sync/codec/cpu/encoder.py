@@ -38,6 +38,8 @@ class _Window:
 
 
 class TorchEncoder(Encoder):
+    """Encodes a few blocks at a time, with NumPy on the CPU and torch on a card."""
+
     def __init__(self, image: Image, device: Device) -> None:
         super().__init__(image, device)
         self._sums = np.zeros(image.blocks, np.uint64)

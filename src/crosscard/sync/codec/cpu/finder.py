@@ -9,6 +9,8 @@ _RARE = 0.004
 
 
 class ChangeFinder:
+    """Counts the differences first, and lists them only if asked."""
+
     def __init__(self, words: int) -> None:
         self._buffer = np.empty(words, np.bool_)
         self._differs = self._buffer

@@ -17,6 +17,8 @@ def _has_spare_cores() -> bool:
 
 
 class Summer:
+    """Computes block checksums, in threads if that pays."""
+
     def __init__(self, device: Device) -> None:
         spare = not device.is_card and _has_spare_cores()
         self._threads = ThreadPoolExecutor(_THREADS, "crosscard-sum") if spare else None

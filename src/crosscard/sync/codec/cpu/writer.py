@@ -22,6 +22,8 @@ from crosscard.sync.format.region import Region
 
 
 class TorchWriter(Writer):
+    """Writes a few blocks at a time, with NumPy on the CPU and torch on a card."""
+
     def __init__(self, image: Image, regions: Sequence[Placed], device: Device, dense_reason: str | None) -> None:
         self._image, self._regions, self._device = image, regions, device
         self.holding = holding_of(regions, dense_reason)

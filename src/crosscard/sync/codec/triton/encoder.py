@@ -50,6 +50,8 @@ class _Launch(NamedTuple):
 
 
 class FusedEncoder(Encoder):
+    """Compares, lists changes and sums in one kernel, which reads the weights once."""
+
     def __init__(self, image: Image, device: Device) -> None:
         super().__init__(image, device)
         self._owners = device.table(np.repeat(np.arange(len(image.entries), dtype=np.int32), np.diff(image.starts)))

@@ -11,6 +11,8 @@ from crosscard.sync.format.checksum import Totals
 
 
 class CardTotals:
+    """A checksum for each block, on the card, added up there between the given bounds."""
+
     def __init__(self, bounds: Sequence[int] | NDArray[np.int64], device: Device) -> None:
         self._device = device
         self.sums = device.empty(int(bounds[-1]) + 1, torch.int64).zero_()

@@ -63,6 +63,8 @@ class _Table:
 
 
 class FusedWriter(Writer):
+    """Writes and sums with kernels that find each address from a table of regions."""
+
     def __init__(self, regions: Sequence[Placed], device: Device) -> None:
         self._regions = regions  # keeps their memory alive
         self.holding = holding_of(regions, None)

@@ -1,0 +1,137 @@
+"""One receiver, as the sender knows it."""
+
+import contextlib
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+
+import msgspec
+import torch
+
+from crosscard.errors import CrosscardError, DeadlineError, ProtocolError
+from crosscard.sync.control.channel import Channel
+from crosscard.sync.control.messages import (
+    Accept,
+    Begin,
+    Commit,
+    End,
+    Entries,
+    Failure,
+    Frame,
+    Hello,
+    Holding,
+    Offer,
+    Prepared,
+    Ready,
+    Release,
+    Sums,
+)
+from crosscard.sync.device import Event
+from crosscard.sync.format.manifest import parse_dtype
+from crosscard.sync.format.packing import SLOW_LINK
+from crosscard.sync.report import Report
+from crosscard.sync.transport.interface import Transport
+
+
+@dataclass(eq=False)
+class Peer:
+    """A connected receiver, and how far it has come in a sync.
+
+    Its methods are the sender's half of the conversation, in order. They alone change its fields, which others read.
+    """
+
+    channel: Channel
+    hello: Hello
+    transport: Transport
+    path: str
+    speed: float
+    """Bytes a second, from the sender's memory to the receiver's."""
+    dtypes: dict[str, torch.dtype] | None = None
+    """What it accepted of the last offer."""
+    holding: Holding | None = None
+    current: bool = False
+    """It holds the sender's last version."""
+    slots: set[int] = field(default_factory=set)
+    """Those that it has yet to release."""
+    ready: bool = False
+    sums: Sums | None = None
+
+    @property
+    def slow(self) -> bool:
+        """Its deltas are worth packing."""
+        return not self.transport.shares_ring and self.speed < SLOW_LINK
+
+    @property
+    def timed_out(self) -> bool:
+        reason = self.channel.close_reason
+        return isinstance(reason, Failure) and reason.kind == DeadlineError.__name__
+
+    def is_silent(self) -> bool:
+        """Still connected, with nothing to say. This takes a message if there is one, so ask only after a failure."""
+        try:
+            return self.channel.close_reason is None and self.channel.poll() is None
+        except CrosscardError:
+            return False
+
+    def forget_version(self) -> None:
+        self.current = False
+
+    def offer(self, offer: Offer) -> None:
+        self.channel.send(offer)
+
+    def wait_for_accept(self) -> None:
+        accept = self.channel.expect(Accept, "check the manifest")
+        self.dtypes = {name: parse_dtype(dtype) for name, dtype in accept.dtypes.items()}
+
+    def prepare(self, entries: Entries) -> None:
+        self.channel.send(entries)
+
+    def wait_until_prepared(self) -> None:
+        self.channel.expect(Prepared, "prepare for the sync")
+
+    def begin(self, checksum: bool) -> None:
+        self.ready, self.channel.traffic = False, 0
+        self.channel.send(Begin(checksum))
+
+    def send_frame(self, frame: Frame, encoded: Event, packed: bytes) -> None:
+        """`packed` is the frame's packed payload, if one was made. It goes where it saves time."""
+        if not (self.slow and len(packed) < frame.size):
+            packed = b""
+        self.slots.add(frame.slot)
+        self.channel.send(msgspec.structs.replace(frame, packed=len(packed)) if packed else frame)
+        self.channel.traffic += len(packed) or frame.size
+        self.transport.send(frame.slot, frame.size, encoded, packed)
+
+    def poll(self, released: Callable[[int], None]) -> None:
+        """Take in what it has said during a version, and call `released` with each slot that it hands back."""
+        while message := self.channel.poll():
+            if isinstance(message, Release):
+                if message.slot not in self.slots:
+                    raise ProtocolError(
+                        f"Slot {message.slot} was released by {self.channel.peer}, which did not hold it."
+                    )
+                self.slots.remove(message.slot)
+                released(message.slot)
+            elif isinstance(message, Ready):
+                self.ready = True
+            else:
+                self.sums = self.channel.narrow(message, Sums)
+                self.holding = self.sums.holding or self.holding
+
+    def end(self) -> None:
+        """Say that the frames are all sent, which asks for its checksums."""
+        self.sums = None
+        self.channel.send(End())
+
+    def commit(self, report: Report) -> None:
+        self.current, self.sums = True, None
+        # It has proved that it holds the version, so if it has died since, that is the next sync's news.
+        with contextlib.suppress(CrosscardError):
+            self.channel.send(Commit(report))
+
+    def close(self, error: BaseException | None = None) -> None:
+        self.channel.close(error)
+        self.transport.close()
+
+
+def replica_of(peer: Peer) -> Hashable:
+    return peer if peer.hello.replica is None else peer.hello.replica
