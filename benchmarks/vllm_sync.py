@@ -20,7 +20,7 @@ from rich.table import Table
 from transformers import AutoModelForCausalLM
 
 import crosscard
-from crosscard.integrations.vllm.server import server_urls
+from crosscard.serving.addresses import server_urls
 
 SYNCS = {"dense": (False, 0.01), "delta, 0.1%": (True, 0.001), "delta, 1%": (True, 0.01), "delta, 3%": (True, 0.03)}
 USUAL_ROUTES = ("/pause?mode=wait", "/start_weight_update", "/finish_weight_update", "/reset_prefix_cache", "/resume")

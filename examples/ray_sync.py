@@ -10,7 +10,7 @@ import argparse
 import ray
 import torch
 
-from crosscard.integrations.ray import Endpoint
+from crosscard.integrations.ray import Rendezvous
 
 WIDTH = 1024
 
@@ -30,11 +30,11 @@ class Trainer:
     def __init__(self, network):
         self.model = make_model(torch.float32)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-6)
-        self.endpoint = Endpoint.here(network=network)
-        self.sender = self.endpoint.sender()
+        self.rendezvous = Rendezvous.here(network=network)
+        self.sender = self.rendezvous.sender()
 
-    def get_endpoint(self):
-        return self.endpoint
+    def get_rendezvous(self):
+        return self.rendezvous
 
     def step(self):
         batch = torch.randn(16, WIDTH, device=self.model[0].weight.device)
@@ -51,9 +51,9 @@ class Trainer:
 
 @ray.remote
 class Server:
-    def __init__(self, endpoint):
+    def __init__(self, rendezvous):
         self.model = make_model(torch.bfloat16)
-        self.receiver = endpoint.receiver(self.model)
+        self.receiver = rendezvous.receiver(self.model)
 
     def receive(self):
         return self.receiver.receive()
@@ -75,7 +75,7 @@ def main():
     in_group = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group)
     options = {"num_cpus": 0.5, "num_gpus": cards, "scheduling_strategy": in_group}
     trainer = Trainer.options(**options).remote(arguments.network)
-    server = Server.options(**options).remote(trainer.get_endpoint.remote())
+    server = Server.options(**options).remote(trainer.get_rendezvous.remote())
 
     for _ in range(arguments.steps):
         ray.get(trainer.step.remote(), timeout=120)

@@ -10,7 +10,7 @@ import torch
 
 from crosscard import CrosscardError, DeadlineError, PeerLostError, ProtocolError, Receiver, UsageError, VLLMSync
 from crosscard.integrations.vllm import control
-from crosscard.integrations.vllm.server import server_urls
+from crosscard.serving.addresses import default_address, server_urls
 
 WEIGHTS = {"w": torch.arange(6.0)}
 PAUSE = "/pause?mode=wait&clear_cache=true&wait_for_inflight_requests=true"
@@ -147,6 +147,18 @@ def test_another_version_of_the_plugin_is_refused(server):
         send(server)
 
 
+def test_a_worker_that_lacks_a_patch_is_refused_before_any_pause(server):
+    server.status |= {"patches": {"drain": "missing"}, "refusal": "The patch 'drain' is missing."}
+    with pytest.raises(UsageError, match="'drain' is missing"):
+        send(server)
+    assert PAUSE not in server.seen
+
+
+def test_a_newer_server_may_add_to_its_status(server):
+    server.status["later"] = 1
+    assert send(server).version == 1
+
+
 def test_keep_is_refused_where_it_would_abort(server):
     with pytest.raises(UsageError, match="pause='keep'"):
         send(server, pause="keep")
@@ -156,7 +168,7 @@ def test_the_trainer_does_not_listen_where_a_server_says(server, monkeypatch):
     monkeypatch.delenv("CROSSCARD_ADDRESS")
     with pytest.raises(UsageError, match="Set CROSSCARD_ADDRESS"):
         send(server)
-    assert control.default_address("../../x.sock") == f"/tmp/crosscard-{os.getuid()}/x.sock"
+    assert default_address("../../x.sock") == f"/tmp/crosscard-{os.getuid()}/x.sock"
 
 
 def test_a_stream_is_run_to_its_end_when_the_sync_cannot_start(server):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from crosscard import UsageError
-from crosscard.integrations.ray import Endpoint
+from crosscard.integrations.ray import Rendezvous
 
 pytestmark = pytest.mark.slow
 EXAMPLE = Path(__file__).parents[2] / "examples" / "ray_sync.py"
@@ -51,16 +51,16 @@ def actor(ray):
             self.weights = {"w": torch.randn(1 << 16)}
 
         def listen(self, network, **options):
-            endpoint = Endpoint.here(network=network)
-            self.sender = endpoint.sender(**options)
-            return endpoint
+            rendezvous = Rendezvous.here(network=network)
+            self.sender = rendezvous.sender(**options)
+            return rendezvous
 
         def send(self):
             self.weights["w"][::100] += 1
             return self.sender.send(self.weights)
 
-        def receive(self, endpoint):
-            self.receiver = getattr(self, "receiver", None) or endpoint.receiver(self.weights)
+        def receive(self, rendezvous):
+            self.receiver = getattr(self, "receiver", None) or rendezvous.receiver(self.weights)
             return self.receiver.receive()
 
         def state(self):
@@ -70,8 +70,8 @@ def actor(ray):
     return lambda node, **options: Actor.options(resources={node: 1}, **options).remote()
 
 
-def sync(ray, trainer, server, endpoint):
-    report, _ = ray.get([trainer.send.remote(), server.receive.remote(endpoint)], timeout=120)
+def sync(ray, trainer, server, rendezvous):
+    report, _ = ray.get([trainer.send.remote(), server.receive.remote(rendezvous)], timeout=120)
     (ours, our_mask), (theirs, their_mask) = ray.get([trainer.state.remote(), server.state.remote()], timeout=120)
     assert ours == theirs
     return report, {our_mask, their_mask}
@@ -79,10 +79,10 @@ def sync(ray, trainer, server, endpoint):
 
 def test_masked_actors_share_memory_and_a_new_server_catches_up(ray, actor):
     trainer, server = actor("first", num_gpus=1), actor("first", num_gpus=1)
-    endpoint = ray.get(trainer.listen.remote(False, delta=True), timeout=120)
-    assert endpoint.token not in repr(endpoint)
-    sync(ray, trainer, server, endpoint)
-    report, masks = sync(ray, trainer, server, endpoint)
+    rendezvous = ray.get(trainer.listen.remote(False, delta=True), timeout=120)
+    assert rendezvous.token not in repr(rendezvous)
+    sync(ray, trainer, server, rendezvous)
+    report, masks = sync(ray, trainer, server, rendezvous)
     assert masks == {"0", "1"}
     assert report.mode == "delta"
     assert report.paths[0].startswith("shm")
@@ -90,11 +90,11 @@ def test_masked_actors_share_memory_and_a_new_server_catches_up(ray, actor):
     ray.kill(server)
     server = actor("first", num_gpus=1)
     ray.get(server.state.remote(), timeout=120)
-    report, _ = sync(ray, trainer, server, endpoint)
+    report, _ = sync(ray, trainer, server, rendezvous)
     assert report.mode == "dense"
 
 
-def test_another_node_needs_a_network_endpoint(ray, actor):
+def test_another_node_needs_a_network_rendezvous(ray, actor):
     trainer, server = actor("first"), actor("second")
     with pytest.raises(UsageError, match="network=True"):
         ray.get(server.receive.remote(trainer.listen.remote(False)), timeout=120)

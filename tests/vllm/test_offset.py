@@ -3,7 +3,6 @@ import sys
 
 import pytest
 
-from crosscard.integrations.vllm.after_import import after_import
 from tests.vllm.xpu_host import placed, start_workers, vllm_release
 
 OFFSET = "VLLM_XPU_DEVICE_OFFSET"
@@ -82,7 +81,7 @@ def test_device_ids_clash():
 
 @real_vllm
 def test_installing_again_adds_nothing():
-    prelude = "from crosscard.integrations.vllm import offset; offset.install(); offset.install()"
+    prelude = "from crosscard.integrations.vllm.patches.device_offset import install; install(); install()"
     assert start_workers({OFFSET: "1"}, prelude=prelude) == [placed(1)]
 
 
@@ -111,27 +110,27 @@ assert envs.compile_factors()[{OFFSET!r}] == 1
     assert start_workers({OFFSET: "1"}, prelude=prelude) == [placed(1)]
 
 
+@real_vllm
+def test_a_vllm_whose_worker_has_changed_does_not_start_on_the_wrong_card():
+    prelude = """
+import pytest
+from vllm.v1.worker import xpu_worker
+from crosscard import UsageError
+from crosscard.integrations.vllm import register
+worker = vars(xpu_worker).pop("XPUWorker")
+with pytest.raises(UsageError, match="'device-offset'.* is missing.*XPUWorker"):
+    register()
+xpu_worker.XPUWorker = worker
+"""
+    assert start_workers({OFFSET: "1"}, prelude=prelude) == [placed(0)]
+
+
 def test_nothing_is_imported_or_hooked_when_the_variables_are_unset():
     code = """
 import sys
-from crosscard.integrations.vllm import offset, worker_mask
+from crosscard.integrations.vllm.patches import device_offset, worker_mask
 finders = list(sys.meta_path)
-offset.install(), worker_mask.install()
+device_offset.install(), worker_mask.install()
 assert sys.meta_path == finders and not {"torch", "vllm"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", code], env={}, check=True)
-
-
-def test_patches_wait_for_the_import_and_stack(tmp_path, monkeypatch):
-    (tmp_path / "late_module.py").write_text("patches = []")
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
-    for name in ("first", "second"):
-        after_import("late_module", lambda module, name=name: module.patches.append(name))
-    assert "late_module" not in sys.modules
-
-    import late_module
-
-    after_import("late_module", lambda module: module.patches.append("third"))
-    assert late_module.patches == ["first", "second", "third"]
-    del sys.modules["late_module"]

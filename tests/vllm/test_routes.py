@@ -5,10 +5,10 @@ from unittest import mock
 
 import pytest
 import torch
-from crosscard.sync.manifest import TensorSpec
 
 from crosscard import MismatchError
-from crosscard.integrations.vllm.target import ModelTarget
+from crosscard.integrations.vllm.target import VLLMTarget
+from crosscard.sync.manifest import TensorSpec
 from tests.vllm import models, serving
 
 pytestmark = pytest.mark.vllm
@@ -52,7 +52,7 @@ def target_of(request, build):
         from crosscard.integrations.vllm import loaders
 
         model, config = build(path)
-        return ModelTarget(model, CPU, getattr(loaders, request.param)(model, config, CPU)), model
+        return VLLMTarget(model, CPU, getattr(loaders, request.param)(model, config, CPU)), model
 
     return target_of
 
@@ -174,7 +174,7 @@ def test_quantised_weights_arrive_unquantised_and_fall_back(tiny, build, tmp_pat
 
     after_loading(monkeypatch, quantise)
     model, config = build(tiny["qwen"])
-    target = ModelTarget(model, CPU, loader_for(model, config, CPU))
+    target = VLLMTarget(model, CPU, loader_for(model, config, CPU))
     weights, saved = trained(tiny["qwen"], tmp_path)
     write(target, weights)
     assert "repacks" in target.fallback

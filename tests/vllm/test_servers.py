@@ -119,6 +119,13 @@ def test_a_server_joins_late_and_another_is_restarted(servers, path, tmp_path):
         assert not server.paused
 
 
+def test_every_worker_says_which_patches_applied(servers):
+    for server, backend in zip(servers, ({}, {"backend-calls": "applied"}), strict=True):
+        for status in server.rpc("crosscard_status"):
+            needed = {name: state for name, state in status["patches"].items() if state != "not needed"}
+            assert needed == dict.fromkeys(["drain", "resume-guard", "rpc-guard", "sleep"], "applied") | backend
+
+
 def test_a_trainer_at_another_address_is_told_so(servers, path, tmp_path):
     with VLLMSync(servers[1].url, address=tmp_path / "elsewhere") as sync:
         with pytest.raises(PeerLostError, match=f"no trainer at {servers[1].address}"):
@@ -146,9 +153,20 @@ def test_a_server_that_does_not_use_the_plugin_is_unchanged_and_refused(path, fo
     with Served(path, folder, *PROBE, "--dtype", "float32", "--skip-tokenizer-init") as server:
         (modules,) = server.rpc("crosscard_modules")
         assert "crosscard.integrations.vllm" in modules
-        assert not [name for name in modules if name.endswith(("engine", "extension")) or ".sync" in name]
+        assert not [name for name in modules if name.endswith(("engine", "extension"))]
+        assert not [name for name in modules if name.startswith(("crosscard.sync", "crosscard.serving"))]
         assert server.rpc("check_health") == [None]  # one of vLLM's own worker methods
         with VLLMSync(server.url) as sync, pytest.raises(UsageError, match="--weight-transfer-config"):
             sync.send(models.load(path))
         assert not server.paused
         assert server.logprobs(TOKENS).allclose(models.logprobs(models.load(path), TOKENS), atol=1e-3)
+
+
+def test_a_server_without_its_patches_refuses_the_sync_by_their_names(path, folder):
+    flags = ("--worker-extension-cls", "tests.vllm.probe.ProbedExtension", "--skip-tokenizer-init")
+    with Served(path, folder, *flags, VLLM_PLUGINS="") as server:
+        with VLLMSync(server.url) as sync, pytest.raises(UsageError, match=r"'drain'.*'resume-guard'.*'rpc-guard'"):
+            sync.send(models.load(path))
+        (status,) = server.rpc("crosscard_prepare")  # as a client that reads no `refusal` would go on
+        assert status["error"] == ["UsageError", status["refusal"]]
+        assert not server.paused

@@ -8,11 +8,11 @@ from typing import Any
 import crosscard
 from crosscard.errors import UsageError
 
-__all__ = ["Endpoint"]
+__all__ = ["Endpoint", "Rendezvous"]  # noqa: F822 (the first is the second's released name)
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class Rendezvous:
     """Where a trainer actor sends from. Make it in that actor, and pass it to the server actors through Ray."""
 
     address: str
@@ -21,7 +21,7 @@ class Endpoint:
     """The only Ray node that can reach `address`, or None when all can."""
 
     @classmethod
-    def here(cls, *, network: bool = False) -> "Endpoint":
+    def here(cls, *, network: bool = False) -> "Rendezvous":
         """A free port on this node, and a new token. Only with `network` can actors on other nodes reach it."""
         from crosscard.sync.address import family_of
 
@@ -33,27 +33,27 @@ class Endpoint:
         return cls(address, secrets.token_hex(32), None if network else node)
 
     def sender(self, **options: Any) -> "crosscard.Sender":
-        """A `Sender` at this endpoint, with any of its options."""
+        """A `Sender` at this rendezvous, with any of its options."""
         self._check_node()
         return crosscard.Sender(self.address, token=self.token, **options)
 
     def receiver(self, weights: Any, **options: Any) -> "crosscard.Receiver":
-        """A `Receiver` that updates `weights` from this endpoint, with any of its options."""
+        """A `Receiver` that updates `weights` from this rendezvous, with any of its options."""
         self._check_node()
         return crosscard.Receiver(self.address, weights, token=self.token, **options)
 
     def _check_node(self) -> None:
         if self.node is not None and (node := _this_node()) != self.node:
             raise UsageError(
-                f"This actor is on Ray node {node[:8]}, and the endpoint is private to node {self.node[:8]}. "
-                "Make it with Endpoint.here(network=True), or put the actors in one STRICT_PACK placement group."
+                f"This actor is on Ray node {node[:8]}, and the rendezvous is private to node {self.node[:8]}. "
+                "Make it with Rendezvous.here(network=True), or put the actors in one STRICT_PACK placement group."
             )
 
 
 def _this_node() -> str:
     # Asking for the context would start a cluster where there is none.
     if not _ray().is_initialized():
-        raise UsageError("Ray is not running in this process. Use Endpoint inside an actor, or after ray.init().")
+        raise UsageError("Ray is not running in this process. Use Rendezvous inside an actor, or after ray.init().")
     return str(_ray().get_runtime_context().get_node_id())
 
 

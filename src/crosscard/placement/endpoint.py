@@ -81,6 +81,3 @@ class HttpEndpoint(msgspec.Struct, frozen=True):
             return request("GET", f"{self.url}/health", timeout=1, verify=False).status in (200, 404)
         except OSError:
             return False
-
-
-Endpoint = HttpEndpoint  # its name in 0.1

@@ -3,16 +3,20 @@
 from importlib.util import find_spec
 
 from crosscard.errors import UsageError
+from crosscard.integrations import patching
 
 _OLDEST = (1, 11)
-_enabled = False
 
 
 def enable_trl() -> None:
     """Call once, before making a model or a trainer. Calling it again does nothing."""
-    global _enabled
-    if _enabled:
-        return
+    install()
+    if refusal := patching.refusal(patching.states("trl")):
+        raise UsageError(refusal)
+
+
+def install() -> None:
+    """Apply each patch of TRL whose target is there, once."""
     if find_spec("trl") is None:
         raise UsageError("crosscard.enable_trl() needs TRL 1.11 or later, and found no TRL. Run `pip install trl`.")
     import trl
@@ -28,4 +32,3 @@ def enable_trl() -> None:
     client.install()
     devices.install()
     trainer.install()
-    _enabled = True

@@ -12,18 +12,19 @@ import torch
 from packaging.version import Version
 
 from crosscard.errors import CrosscardError, UsageError
+from crosscard.integrations import patching
 from crosscard.integrations.trl import metrics
 from crosscard.integrations.trl.block import SpooledBlock, StreamedBlock
 from crosscard.integrations.vllm.client import VLLMSync
-from crosscard.integrations.vllm.control import MAX_TIMEOUT
-from crosscard.integrations.vllm.server import PauseMode, server_urls
+from crosscard.serving.addresses import server_urls
+from crosscard.serving.control import MAX_TIMEOUT, PauseMode
 from crosscard.sync.manifest import TensorSpec
 from crosscard.sync.report import Report
 
 _LEAST_TIMEOUT = 60.0
 
 
-class Link:
+class ServerConnection:
     """One trainer's connection to its servers."""
 
     def __init__(self, url: str, timeout: float, pause: PauseMode | None) -> None:
@@ -81,39 +82,41 @@ class AsyncWeightTransfer:
         self._client = vllm_client
         info = weight_update_info
         self._manifest = list(zip(info["names"], info["dtype_names"], info["shapes"], strict=True))
-        self._link: Link | None = None
+        self._connection: ServerConnection | None = None
 
     def init_weight_transfer(self) -> None:
         self._client.wait_for_server_ready()
         timeout = getattr(self._client, "timeout", None) or self._client.server_timeout
-        self._link = Link(self._client.server_url, timeout, pause=None)
+        self._connection = ServerConnection(self._client.server_url, timeout, pause=None)
 
     def pause(self) -> None:
         for client in self._clients():
             client.pause()
 
     def send_weights(self, iterator: Iterable[tuple[str, torch.Tensor]]) -> None:
-        if self._link is not None:
-            self._link.send(iterator, self._manifest)
+        if self._connection is not None:
+            self._connection.send(iterator, self._manifest)
 
     def resume(self) -> None:
         for client in self._clients():
             client.resume()
 
     def destroy(self) -> None:
-        if self._link is not None:
-            self._link.close()
-            self._link = None
+        if self._connection is not None:
+            self._connection.close()
+            self._connection = None
 
     def _clients(self) -> list[Any]:
-        if self._link is None or len(self._link.urls) == 1:
+        if self._connection is None or len(self._connection.urls) == 1:
             return [self._client]
-        return [type(self._client)(url) for url in self._link.urls]
+        return [type(self._client)(url) for url in self._connection.urls]
 
 
 def install() -> None:
-    from trl.generation import vllm_client
+    patching.apply_now("trl-client", _patch)
 
+
+def _patch(vllm_client: Any) -> None:
     client = vllm_client.VLLMClient
     construct = client.__init__
     signature = inspect.signature(construct)
@@ -129,14 +132,14 @@ def install() -> None:
 
     def init_communicator(self: Any, device: object = 0) -> None:
         self.close_communicator()
-        self._crosscard = Link(self.base_url, self._crosscard_timeout, pause="wait")
+        self._crosscard = ServerConnection(self.base_url, self._crosscard_timeout, pause="wait")
         # TRL tells the form of a server's replies by the vLLM installed beside the trainer, if there is one.
         served = Version(self._crosscard.vllm_version).release
         if served >= (0, 14):  # a build from a checkout without tags calls itself 0.1
             vllm_client._HAS_GENERATE_LOGPROBS = served >= (0, 32)
 
     def update_named_params(self: Any, metadata: Sequence[Any], named_params: Iterable[Any]) -> None:
-        _link(self).update(named_params, metadata)
+        _connection(self).update(named_params, metadata)
 
     def close_communicator(self: Any) -> None:
         if self._crosscard is not None:
@@ -150,13 +153,13 @@ def install() -> None:
     client.__init__ = __init__
     client.init_communicator = init_communicator
     client.update_named_params = update_named_params
-    client.weight_update = lambda self: _link(self).block()
+    client.weight_update = lambda self: _connection(self).block()
     client.reset_prefix_cache = reset_prefix_cache
     client.close_communicator = close_communicator
 
 
-def _link(client: Any) -> Link:
-    link: Link | None = client._crosscard
-    if link is None:
+def _connection(client: Any) -> ServerConnection:
+    connection: ServerConnection | None = client._crosscard
+    if connection is None:
         raise UsageError("This VLLMClient has no connection for weights. Call its init_communicator() first.")
-    return link
+    return connection

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from crosscard.errors import UsageError
+from crosscard.integrations import patching
 
 _SPREADING_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 _MASKS = ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR", "CUDA_VISIBLE_DEVICES")
@@ -51,16 +52,18 @@ def confine(config: Any) -> None:
 
 
 def install() -> None:
-    from transformers import PreTrainedModel
-
     trainer_cards()  # refuse a bad value before any card is touched
-    load = PreTrainedModel.from_pretrained.__func__  # type: ignore[attr-defined]
+    patching.apply_now("device-map", _patch)
+
+
+def _patch(module: Any) -> None:
+    load = module.PreTrainedModel.from_pretrained.__func__
 
     @functools.wraps(load)
     def from_pretrained(cls: type, *args: Any, **kwargs: Any) -> Any:
         return load(cls, *args, **placement(kwargs))
 
-    PreTrainedModel.from_pretrained = classmethod(from_pretrained)  # type: ignore[assignment,method-assign]
+    module.PreTrainedModel.from_pretrained = classmethod(from_pretrained)
 
 
 def _local_rank() -> int:

@@ -8,17 +8,22 @@ from types import SimpleNamespace
 from typing import Any
 
 from crosscard.errors import UsageError
+from crosscard.integrations import patching
 from crosscard.integrations.trl import devices, metrics
 from crosscard.integrations.trl.client import AsyncWeightTransfer
-from crosscard.integrations.vllm.server import server_urls
+from crosscard.serving.addresses import server_urls
 
 
 def install() -> None:
-    from transformers import Trainer
-    from trl.generation import vllm_generation  # noqa: F401 (so that it is adapted for use without a trainer)
-    from trl.trainer.base_trainer import _BaseTrainer
+    patching.apply_now("trl-trainer", _patch)
+    patching.apply_now("trl-without-vllm", lambda _: _adapt_modules())
 
-    construct, write_log = _BaseTrainer.__init__, _BaseTrainer.log
+
+def _patch(module: Any) -> None:
+    from transformers import Trainer
+
+    base = module._BaseTrainer
+    construct, write_log = base.__init__, base.log
     signature = inspect.signature(Trainer.__init__)
 
     @functools.wraps(construct)
@@ -34,8 +39,7 @@ def install() -> None:
         logs.update(metrics.take())
         write_log(self, logs, *args, **kwargs)
 
-    _BaseTrainer.__init__, _BaseTrainer.log = __init__, log
-    _adapt_modules()
+    base.__init__, base.log = __init__, log
 
 
 def _configure(config: Any) -> None:

@@ -6,12 +6,12 @@ BACKEND = "crosscard"
 
 
 def register() -> None:
-    from crosscard.integrations.vllm import drain, gate, offset, rpc_guard, worker_mask
+    from crosscard.integrations.vllm.patches import device_offset, drain, resume_guard, rpc_guard, worker_mask
 
-    offset.install()
+    device_offset.install()
     worker_mask.install()
     drain.install()
-    gate.install()
+    resume_guard.install()
     rpc_guard.install()
     register_backend()
 

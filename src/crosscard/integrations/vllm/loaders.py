@@ -10,10 +10,12 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed import get_tensor_model_parallel_rank
 
 from crosscard.errors import UsageError
-from crosscard.integrations.vllm.trace import attributes_kept
+from crosscard.serving.trace import attributes_kept
 
 
 class _Loader:
+    """What both loaders know of the worker's place in the server, and the setting in which they reload."""
+
     def __init__(self, model: torch.nn.Module, config: Any, device: torch.device) -> None:
         self._model, self._config, self._device = model, config, device
         parallel = config.parallel_config

@@ -14,8 +14,8 @@ from vllm.distributed.weight_transfer.base import TrainerInitInfo, TrainerWeight
 
 from crosscard.errors import PeerLostError, UsageError
 from crosscard.integrations.vllm import BACKEND, register_backend
-from crosscard.integrations.vllm.calls import alongside
-from crosscard.integrations.vllm.control import Connect
+from crosscard.serving.calls import run_with_requests
+from crosscard.serving.control import Connect
 from crosscard.sync.report import Report
 from crosscard.sync.sender import Manifest, Sender
 from crosscard.sync.source import Source
@@ -25,6 +25,8 @@ _PREPARE_SECONDS = 30  # what the sender may still need once the workers are don
 
 @dataclass
 class CrosscardTrainerInitInfo(TrainerInitInfo):  # type: ignore[misc]
+    """Chooses the crosscard trainer engine, and holds its settings."""
+
     backend: ClassVar[str] = BACKEND
 
     workers: int = 1
@@ -36,6 +38,8 @@ class CrosscardTrainerInitInfo(TrainerInitInfo):  # type: ignore[misc]
 
 
 class CrosscardTrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
+    """Sends a framework's weights through its own vLLM client."""
+
     init_info_cls = CrosscardTrainerInitInfo
 
     report: Report | None = None
@@ -86,7 +90,7 @@ class CrosscardTrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
             self._connect(sender, source, manifest)
         self.client.start_weight_update()
         send = partial(sender.send_source, source, manifest)
-        self.report, _ = alongside(sender, send, [partial(self.client.update_weights, {})], info.timeout)
+        self.report, _ = run_with_requests(sender, send, [partial(self.client.update_weights, {})], info.timeout)
         self.client.finish_weight_update()
 
     def _connect(self, sender: Sender, source: Source, manifest: Manifest) -> None:
@@ -106,7 +110,7 @@ class CrosscardTrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
                     "server's CROSSCARD_ADDRESS, and see its log."
                 )
 
-        alongside(sender, prepare, [call_workers], self._info.timeout)
+        run_with_requests(sender, prepare, [call_workers], self._info.timeout)
 
 
 register_backend()  # a trainer loads no vLLM plugins

@@ -6,22 +6,26 @@ from collections.abc import Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
-from crosscard.integrations.vllm.after_import import after_import
+from crosscard.integrations import patching
 from crosscard.integrations.vllm.opt_in import uses_crosscard
+from crosscard.integrations.vllm.patches.front_end import pauses_in_front_end
 
 logger = logging.getLogger("vllm.crosscard")
 
 
-@functools.cache
 def install() -> None:
-    after_import("vllm.v1.engine.core", _patch_core)
-    after_import("vllm.v1.engine.async_llm", _patch_front_end)
+    patching.apply("resume-guard", _patch_core, unless=pauses_in_front_end)
+    patching.apply("front-end-resume-guard", _patch_front_end, unless=_engine_resumes)
+
+
+def _engine_resumes() -> bool:
+    from vllm.v1.engine.core import EngineCore
+
+    return hasattr(EngineCore, "resume_scheduler")
 
 
 def _patch_core(module: ModuleType) -> None:
-    resume = getattr(module.EngineCore, "resume_scheduler", None)
-    if resume is None:
-        return
+    resume = module.EngineCore.resume_scheduler
 
     @functools.wraps(resume)
     def resume_scheduler(core: Any) -> None:
@@ -32,12 +36,9 @@ def _patch_core(module: ModuleType) -> None:
 
 
 def _patch_front_end(module: ModuleType) -> None:
-    """For an older vLLM, which pauses there."""
-    from vllm.v1.engine.core import EngineCore
-
-    resume = getattr(module.AsyncLLM, "resume_generation", None)
-    if resume is None or hasattr(EngineCore, "resume_scheduler"):
-        return
+    if _engine_resumes():
+        raise patching.NotNeeded
+    resume = module.AsyncLLM.resume_generation
 
     @functools.wraps(resume)
     async def resume_generation(engine: Any) -> None:

@@ -8,23 +8,21 @@ import functools
 from types import ModuleType
 from typing import Any
 
-from crosscard.integrations.vllm.after_import import after_import
+from crosscard.integrations import patching
 from crosscard.integrations.vllm.opt_in import uses_crosscard
+from crosscard.integrations.vllm.patches.front_end import pauses_in_front_end
 
 
-@functools.cache
 def install() -> None:
-    after_import("vllm.v1.core.sched.scheduler", _patch)
+    patching.apply("drain", _patch, unless=pauses_in_front_end)
 
 
 def _patch(module: ModuleType) -> None:
     kind = module.Scheduler
-    if not hasattr(kind, "set_pause_state"):  # an older vLLM waits in its front end, for every request
-        return
     states, preempted = module.PauseState, module.RequestStatus.PREEMPTED
     set_state, count, schedule = kind.set_pause_state, kind.get_num_unfinished_requests, kind.schedule
 
-    def owed(scheduler: Any) -> int:
+    def preempted_to_finish(scheduler: Any) -> int:
         requests = scheduler.requests.values() if scheduler._crosscard_draining else ()
         return sum(each.status == preempted for each in requests)
 
@@ -38,11 +36,11 @@ def _patch(module: ModuleType) -> None:
 
     @functools.wraps(count)
     def get_num_unfinished_requests(scheduler: Any) -> int:
-        return int(count(scheduler)) + owed(scheduler)
+        return int(count(scheduler)) + preempted_to_finish(scheduler)
 
     @functools.wraps(schedule)
-    def schedule_owed(scheduler: Any, *args: Any, **kwargs: Any) -> Any:
-        if not owed(scheduler):
+    def schedule_preempted(scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+        if not preempted_to_finish(scheduler):
             return schedule(scheduler, *args, **kwargs)
         # One step as if there were no pause, with the requests that have not begun out of sight.
         new = [each for each in scheduler.waiting if each.status != preempted]
@@ -58,4 +56,4 @@ def _patch(module: ModuleType) -> None:
     kind._crosscard_draining = False
     kind.set_pause_state = set_pause_state
     kind.get_num_unfinished_requests = get_num_unfinished_requests
-    kind.schedule = schedule_owed
+    kind.schedule = schedule_preempted

@@ -15,27 +15,29 @@ from typing import Any
 from unittest import mock
 
 from crosscard.errors import UsageError
-from crosscard.integrations.vllm.after_import import after_import
+from crosscard.integrations import patching
 
 VARIABLE = "CROSSCARD_WORKER_MASKS"
 _MASK = "ZE_AFFINITY_MASK"
 
 
 def install() -> None:
+    patching.skip("masks-variable", "engine-masks", "worker-masks", "masked-device")
     if not os.environ.get(VARIABLE):
         return
     from vllm import envs
 
     if VARIABLE in envs.environment_variables:
         return
-    # Listing it keys the compile cache. Code compiled without masks names xpu:1, which no worker has here.
-    envs.environment_variables[VARIABLE] = lambda: True
-    after_import("vllm.v1.engine.utils", _patch_spawner)
-    after_import("vllm.v1.executor.multiproc_executor", _patch_spawner)
-    after_import("vllm.v1.worker.xpu_worker", _patch_worker)
+    patching.apply("masks-variable", lambda envs: envs.environment_variables.update({VARIABLE: lambda: True}))
+    patching.apply("engine-masks", _patch_spawner)
+    patching.apply("worker-masks", _patch_spawner)
+    patching.apply("masked-device", _patch_worker)
 
 
 class _MaskedProcess(SpawnProcess):
+    """A process that starts under its own mask."""
+
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._masks = _masks_for(arguments.get("kwargs") or {})

@@ -1,4 +1,4 @@
-"""Runs the trainer's half of a step beside the requests that make the workers run theirs."""
+"""Runs the trainer's half of a step together with the requests that make the workers run theirs."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ R = TypeVar("R")
 _GRACE_SECONDS = 0.5
 
 
-def alongside(
+def run_with_requests(
     sender: Sender, local: Callable[[], T], remotes: Sequence[Callable[[], R]], timeout: float
 ) -> tuple[T, list[R]]:
     """Run `local` here and each of `remotes` in a thread. A remote's failure ends `local`'s wait for its workers.

@@ -4,32 +4,30 @@ A sync needs vLLM's development routes. One of them, `/collective_rpc`, calls an
 that load weights from a path or a hub of the caller's choosing.
 """
 
-import functools
 import os
 from types import ModuleType
 from typing import Any
 
-from crosscard.integrations.vllm.after_import import after_import
+from crosscard.integrations import patching
 from crosscard.integrations.vllm.opt_in import extension_methods, uses_crosscard
 
-_ROUTERS = ("vllm.entrypoints.serve.rpc.api_router", "vllm.entrypoints.serve.dev.rpc.api_router")  # older, newer
 _OURS = ("crosscard_status", "crosscard_prepare", "crosscard_update")
 _OVERRIDE = "CROSSCARD_ALLOW_WORKER_RPC"
 
 
-@functools.cache
 def install() -> None:
-    if os.environ.get(_OVERRIDE) != "1":
-        for name in _ROUTERS:
-            after_import(name, _patch)
+    if os.environ.get(_OVERRIDE) == "1":
+        patching.skip("rpc-guard")
+    else:
+        patching.apply("rpc-guard", _patch)
 
 
 def _patch(router: ModuleType) -> None:
     engine_of = router.engine_client
-    vars(router)["engine_client"] = lambda request: _Guarded(engine_of(request))
+    vars(router)["engine_client"] = lambda request: _GuardedEngine(engine_of(request))
 
 
-class _Guarded:
+class _GuardedEngine:
     """The engine as that one route sees it. vLLM's other routes call workers as before."""
 
     def __init__(self, engine: Any) -> None:

@@ -12,12 +12,13 @@ from types import ModuleType
 from typing import Any
 
 from crosscard.errors import UsageError
-from crosscard.integrations.vllm.after_import import after_import
+from crosscard.integrations import patching
 
 VARIABLE = "VLLM_XPU_DEVICE_OFFSET"
 
 
 def install() -> None:
+    patching.skip("offset-variable", "device-offset", "first-rank")
     if VARIABLE not in os.environ:
         return
     from vllm import envs
@@ -25,10 +26,9 @@ def install() -> None:
     # Either vLLM has gained the variable, or this is a second call.
     if VARIABLE in envs.environment_variables:
         return
-    # Listing it stops vLLM's warning about unknown variables. It also keys the compile cache, whose code names a card.
-    envs.environment_variables[VARIABLE] = _read
+    patching.apply("offset-variable", lambda envs: envs.environment_variables.update({VARIABLE: _read}))
     if _read() != 0:
-        after_import("vllm.v1.worker.xpu_worker", _patch)
+        patching.apply("device-offset", _patch)
 
 
 def _read() -> int | None:
@@ -40,7 +40,7 @@ def _read() -> int | None:
 
 def _patch(module: ModuleType) -> None:
     if VARIABLE in inspect.getsource(module):  # a vendor's build that reads the variable without listing it
-        return
+        raise patching.NotNeeded
     init_device: Callable[[Any], None] = module.XPUWorker.init_device
 
     @functools.wraps(init_device)
@@ -50,7 +50,7 @@ def _patch(module: ModuleType) -> None:
         count = torch.xpu.device_count()
         offset = _checked_offset(worker, count)
         worker.local_rank += offset
-        _count_first_rank_from(offset)
+        patching.apply("first-rank", functools.partial(_count_first_rank_from, offset))
         try:
             init_device(worker)
         except AssertionError:
@@ -91,10 +91,7 @@ def _refusal(count: int, why: str) -> UsageError:
     return UsageError(f"{VARIABLE}={os.environ[VARIABLE]}, with {count} XPU card(s) visible, {why}.")
 
 
-def _count_first_rank_from(offset: int) -> None:
-    """vLLM logs its once-only messages and warnings from local rank 0, which no worker would be."""
-    from vllm.distributed import parallel_state
-
+def _count_first_rank_from(offset: int, parallel_state: Any) -> None:
     def is_local_first_rank() -> bool:
         return parallel_state._WORLD is None or bool(parallel_state._WORLD.local_rank == offset)
 

@@ -41,6 +41,8 @@ class Copy(NamedTuple):
 
 @dataclass
 class Trace:
+    """What a model's loader did with a manifest."""
+
     layout: dict[str, torch.Tensor]
     """The parameters and buffers as the loader saw them."""
     copies: list[Copy] = field(default_factory=list)

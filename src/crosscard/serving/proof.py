@@ -1,4 +1,4 @@
-"""Proves routes against vLLM's own load. A checksum cannot: it reads through the routes that wrote."""
+"""Proves routes against the server's own load. A checksum cannot: it reads through the routes that wrote."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +19,7 @@ def disprove(
     specs: Sequence[TensorSpec],
     routes: Sequence[Route],
     load: Callable[[Iterator[tuple[str, torch.Tensor]]], None],
+    server: str = "the server",
 ) -> str | None:
     """Why writing through `routes` is not the same as `load`, or None where it is. Overwrites the weights.
 
@@ -43,10 +44,10 @@ def disprove(
         for route in routes_of[spec.name]:
             expected = tensor.as_strided(route.destination.shape, route.strides, route.offset)
             if not torch.equal(_bytes(expected), _bytes(route.destination)):
-                return f"vLLM transforms {spec.name!r} after loading it"
+                return f"{server} transforms {spec.name!r} after loading it"
     for path, fingerprint in _other_state(model, routed).items():
         if before.get(path) != fingerprint:
-            return f"vLLM derives {path!r} from the weights"
+            return f"{server} derives {path!r} from the weights"
     return None
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from crosscard import MismatchError, Receiver, Sender
-from crosscard.integrations.vllm.target import ModelTarget
+from crosscard.serving.target import ModelTarget
 from crosscard.sync.source import manifest_of
 
 WEIGHTS = {"w": torch.arange(16.0).view(4, 4) / 7}

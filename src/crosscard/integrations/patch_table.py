@@ -1,0 +1,178 @@
+"""Every change that crosscard makes to the code of vLLM and TRL. docs/vllm.md and docs/trl.md list the same."""
+
+from typing import Literal, NamedTuple
+
+Package = Literal["vllm", "trl"]
+
+
+class Patch(NamedTuple):
+    """One change to another package's code."""
+
+    package: Package
+    modules: tuple[str, ...]
+    """Where the target lives. Several are the places that it has had in different releases."""
+    targets: tuple[str, ...]
+    """The attributes of that module which the patch replaces or relies on."""
+    reason: str
+    versions: str
+    """The releases that need it, among those that were checked."""
+    if_missing: Literal["refuse", "stop", "report"]
+    """`refuse` any sync, `stop` the server from starting, or only `report` it."""
+
+
+_ALL_VLLM = "0.14 to 0.35"
+_ALL_TRL = "1.11 to 1.20"
+
+PATCHES = {
+    "drain": Patch(
+        "vllm",
+        ("vllm.v1.core.sched.scheduler",),
+        (
+            "Scheduler.set_pause_state",
+            "Scheduler.pause_state",
+            "Scheduler.get_num_unfinished_requests",
+            "Scheduler.schedule",
+            "PauseState.UNPAUSED",
+            "PauseState.PAUSED_NEW",
+            "RequestStatus.PREEMPTED",
+        ),
+        "A `wait` pause must finish preempted requests too, or their responses span two versions.",
+        "0.22 to 0.35",
+        "refuse",
+    ),
+    "resume-guard": Patch(
+        "vllm",
+        ("vllm.v1.engine.core",),
+        ("EngineCore.resume_scheduler", "EngineCore.collective_rpc"),
+        "A server whose weights are incomplete must stay paused, whoever resumes it.",
+        "0.22 to 0.35",
+        "refuse",
+    ),
+    "front-end-resume-guard": Patch(
+        "vllm",
+        ("vllm.v1.engine.async_llm",),
+        ("AsyncLLM.resume_generation", "AsyncLLM.collective_rpc"),
+        "A server that pauses in its front end must also stay paused while its weights are incomplete.",
+        "0.14",
+        "refuse",
+    ),
+    "rpc-guard": Patch(
+        "vllm",
+        ("vllm.entrypoints.serve.rpc.api_router", "vllm.entrypoints.serve.dev.rpc.api_router"),
+        ("engine_client",),
+        "`/collective_rpc` must not reach the worker methods that load weights from anywhere.",
+        _ALL_VLLM,
+        "refuse",
+    ),
+    "sleep": Patch(
+        "vllm",
+        ("vllm.v1.worker.worker_base",),
+        ("WorkerWrapperBase.__getattr__",),
+        "A sync must know when the weights are asleep or discarded.",
+        _ALL_VLLM,
+        "refuse",
+    ),
+    "backend-calls": Patch(
+        "vllm",
+        ("vllm.v1.worker.worker_base",),
+        ("WorkerWrapperBase.__getattr__",),
+        "The backend needs its worker, and calls that carry a reply.",
+        "0.22 to 0.35",
+        "stop",
+    ),
+    "offset-variable": Patch(
+        "vllm",
+        ("vllm.envs",),
+        ("environment_variables",),
+        "`VLLM_XPU_DEVICE_OFFSET` must key the compile cache, whose code names a card.",
+        _ALL_VLLM,
+        "stop",
+    ),
+    "device-offset": Patch(
+        "vllm",
+        ("vllm.v1.worker.xpu_worker",),
+        ("XPUWorker.init_device",),
+        "Under `VLLM_XPU_DEVICE_OFFSET`, a worker must bind a later card than its rank.",
+        _ALL_VLLM,
+        "stop",
+    ),
+    "first-rank": Patch(
+        "vllm",
+        ("vllm.distributed.parallel_state",),
+        ("is_local_first_rank", "_WORLD"),
+        "vLLM logs once-only messages from local rank 0, which under an offset no worker is.",
+        _ALL_VLLM,
+        "report",
+    ),
+    "masks-variable": Patch(
+        "vllm",
+        ("vllm.envs",),
+        ("environment_variables",),
+        "`CROSSCARD_WORKER_MASKS` must key the compile cache, as other code names cards that a masked worker lacks.",
+        _ALL_VLLM,
+        "stop",
+    ),
+    "engine-masks": Patch(
+        "vllm",
+        ("vllm.v1.engine.utils",),
+        ("get_mp_context",),
+        "Under `CROSSCARD_WORKER_MASKS`, each engine must start with its share of the cards.",
+        _ALL_VLLM,
+        "stop",
+    ),
+    "worker-masks": Patch(
+        "vllm",
+        ("vllm.v1.executor.multiproc_executor",),
+        ("get_mp_context",),
+        "Under `CROSSCARD_WORKER_MASKS`, each worker must start under its own mask.",
+        _ALL_VLLM,
+        "stop",
+    ),
+    "masked-device": Patch(
+        "vllm",
+        ("vllm.v1.worker.xpu_worker",),
+        ("XPUWorker.init_device",),
+        "A worker under its own mask must bind `xpu:0`, whatever its rank.",
+        _ALL_VLLM,
+        "stop",
+    ),
+    "trl-client": Patch(
+        "trl",
+        ("trl.generation.vllm_client",),
+        (
+            "VLLMClient.__init__",
+            "VLLMClient.init_communicator",
+            "VLLMClient.update_named_params",
+            "VLLMClient.weight_update",
+            "VLLMClient.reset_prefix_cache",
+            "VLLMClient.close_communicator",
+        ),
+        "Weights must travel through crosscard, and replies be read by the server's version of vLLM.",
+        _ALL_TRL,
+        "refuse",
+    ),
+    "trl-trainer": Patch(
+        "trl",
+        ("trl.trainer.base_trainer",),
+        ("_BaseTrainer.__init__", "_BaseTrainer.log"),
+        "A trainer must take the launcher's server, keep off `DataParallel`, and log the sync's metrics.",
+        _ALL_TRL,
+        "refuse",
+    ),
+    "trl-without-vllm": Patch(
+        "trl",
+        ("trl.generation.vllm_generation",),
+        ("is_vllm_available",),
+        "TRL's modules must do without vLLM beside them, and without their own `WeightTransferClient`.",
+        _ALL_TRL,
+        "report",
+    ),
+    "device-map": Patch(
+        "trl",
+        ("transformers.modeling_utils",),
+        ("PreTrainedModel.from_pretrained",),
+        "An automatic device map must keep off the server's cards.",
+        _ALL_TRL,
+        "refuse",
+    ),
+}

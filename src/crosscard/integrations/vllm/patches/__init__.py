@@ -1,0 +1,1 @@
+"""The code of crosscard's patches of vLLM. `integrations/patch_table.py` lists them, with their reasons."""

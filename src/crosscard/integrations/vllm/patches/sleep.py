@@ -1,0 +1,35 @@
+"""Notes which of a worker's memory is asleep, so that a sync never writes to memory that is gone.
+
+A worker keeps no record of that, and an extension may not override its methods. Every call reaches a worker through
+its wrapper, whatever the worker's class.
+"""
+
+from types import ModuleType
+from typing import Any
+
+from crosscard.integrations import patching
+from crosscard.integrations.vllm.worker import VLLMReceiver
+
+
+def install() -> None:
+    patching.apply("sleep", _patch)
+
+
+def _patch(module: ModuleType) -> None:
+    module.WorkerWrapperBase.sleep = _sleep
+    module.WorkerWrapperBase.wake_up = _wake_up
+
+
+def _sleep(wrapper: Any, level: int = 1, **options: Any) -> Any:
+    receiver = VLLMReceiver.of(wrapper.worker)
+    receiver.target.asleep = {"weights", "kv_cache"}
+    if level > 1:  # the weights are discarded, so the next version must come whole
+        receiver.close()
+    return wrapper.worker.sleep(level, **options)
+
+
+def _wake_up(wrapper: Any, tags: list[str] | None = None, **options: Any) -> Any:
+    result = wrapper.worker.wake_up(tags, **options)
+    target = VLLMReceiver.of(wrapper.worker).target
+    target.asleep -= set(tags or target.asleep)
+    return result

@@ -1,0 +1,89 @@
+"""One vLLM worker's end of the sync."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import torch
+import vllm
+
+from crosscard.errors import UsageError
+from crosscard.integrations import patching
+from crosscard.integrations.vllm.control import CONTROL_VERSION, Status
+from crosscard.integrations.vllm.loaders import loader_for
+from crosscard.integrations.vllm.opt_in import uses_backend
+from crosscard.integrations.vllm.target import VLLMTarget
+from crosscard.serving.worker import WorkerReceiver
+
+
+class VLLMReceiver(WorkerReceiver):
+    """The receiver inside a vLLM worker. It answers the trainer's calls, and follows vLLM's order of an update."""
+
+    def __init__(self, worker: Any) -> None:
+        from vllm.v1.engine.core import EngineCore
+
+        config, model, device = worker.vllm_config, worker.get_model(), torch.device(worker.model_runner.device)
+        target = VLLMTarget(model, device, loader_for(model, config, device))
+        super().__init__(target, f"vllm-{config.instance_id.partition('_dp')[0]}.sock")
+        self._worker = worker
+        self._is_backend = uses_backend(config)
+        self._scheduler_sleeps = self._is_backend and "mode" in inspect.signature(EngineCore.sleep).parameters
+        # The engine and the front end run the same code as this process, so a patch that fits here fits there.
+        self._patches = patching.states("vllm")
+        self._refusal = patching.refusal(self._patches)
+
+    @classmethod
+    def of(cls, worker: Any) -> "VLLMReceiver":
+        """The worker's receiver, made on first use."""
+        if "_crosscard_receiver" not in vars(worker):
+            worker._crosscard_receiver = cls(worker)
+        receiver: VLLMReceiver = worker._crosscard_receiver
+        return receiver
+
+    def answer(self, action: Callable[[], None] | None = None) -> dict[str, Any]:
+        """Run `action` and return this worker's status.
+
+        Never raises: after one worker's exception, vLLM gives the other workers' replies to later calls.
+        """
+        failure = self.attempt(action) if action else None
+        status = Status(
+            control_version=CONTROL_VERSION,
+            vllm_version=vllm.__version__,
+            address=self.address,
+            address_is_default=self.address_is_default,
+            scheduler_sleeps=self._scheduler_sleeps,
+            asleep=tuple(sorted(self.target.asleep)),
+            torn=self.target.torn,
+            fallback=self.target.fallback,
+            error=failure,
+            patches=self._patches,
+            refusal=self._refusal,
+        )
+        return msgspec.structs.asdict(status)
+
+    def prepare(self, fields: object) -> None:
+        if self._refusal:
+            raise UsageError(self._refusal)
+        super().prepare(fields)
+
+    def update(self) -> None:
+        """Receive one version as a whole vLLM weight update, so that one request does the work of three."""
+        self.target.check()
+        self.start_update()
+        try:
+            self.receive()
+        finally:
+            self._end_update()
+
+    def start_update(self) -> None:
+        """Open a vLLM weight update, in place of any that a lost trainer left open."""
+        start = getattr(self._worker, "start_weight_update", None)
+        if self._is_backend and start is not None:
+            self._end_update()
+            # With its default, vLLM 0.22 would move the weights to the meta device.
+            start(**{"is_checkpoint_format": False} if inspect.signature(start).parameters else {})
+
+    def _end_update(self) -> None:
+        if self._is_backend and getattr(self._worker, "_weight_update_active", False):
+            self._worker.finish_weight_update()

@@ -1,0 +1,94 @@
+"""A server's JSON routes, with each way that a request can fail turned into crosscard's errors."""
+
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any
+
+import msgspec
+
+from crosscard import http_client
+from crosscard.errors import CrosscardError, DeadlineError, PeerLostError, ProtocolError, UsageError
+from crosscard.text import printable
+
+_POLL_SECONDS = 0.25
+_WATCH_SECONDS = 1.0
+
+
+class ErrorReply(PeerLostError):
+    """The server answered with an error status."""
+
+
+class HttpApi:
+    """The routes under `url`. `product` names what should be there, and `routes_switch` what turns its routes on."""
+
+    def __init__(self, url: str, timeout: float, product: str, routes_switch: str) -> None:
+        self.url = url
+        self._timeout = timeout
+        self._product, self._routes_switch = product, routes_switch
+
+    def wait_until_healthy(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while True:
+            try:
+                self.request("GET", "/health")
+                return
+            except PeerLostError:
+                if time.monotonic() + _POLL_SECONDS >= deadline:
+                    raise
+            time.sleep(_POLL_SECONDS)
+
+    def request(self, method: str, path: str, body: object = None, timeout: float | None = None) -> Any:
+        """The decoded answer, or None for an empty one."""
+        timeout = timeout or self._timeout
+        route = path.partition("?")[0]
+        payload = None if body is None else msgspec.json.encode(body)
+        watch = nullcontext if route == "/health" else self._watching
+        try:
+            status, content = http_client.request(method, self.url + path, timeout, json=payload, while_waiting=watch)
+        except TimeoutError:
+            raise DeadlineError(
+                f"The server at {self.url} did not answer {route} within {timeout:g} s. See its log."
+            ) from None
+        except ConnectionError as error:
+            raise PeerLostError(
+                f"No answer from the server at {self.url} to {route} ({printable(str(error))}). Check that it runs."
+            ) from None
+        if status == 404:
+            raise UsageError(
+                f"The server at {self.url} has no {route} route. Check that it is {self._product}, and start it with "
+                f"{self._routes_switch}."
+            )
+        if status != 200:
+            detail = printable(content[:300].decode(errors="replace"))
+            raise ErrorReply(f"The server at {self.url} answered {route} with {status}: {detail}")
+        try:
+            return msgspec.json.decode(content) if content else None
+        except msgspec.DecodeError:
+            raise ProtocolError(
+                f"{self.url} did not answer {route} with JSON. Check that it is {self._product}."
+            ) from None
+
+    @contextmanager
+    def _watching(self, waiting: socket.socket) -> Iterator[None]:
+        """End a wait on `waiting` if the server stops being healthy. It may never answer for an engine that died."""
+        answered = threading.Event()
+
+        def watch() -> None:
+            while not answered.wait(_WATCH_SECONDS):
+                try:
+                    self.request("GET", "/health", timeout=_WATCH_SECONDS)
+                except PeerLostError:
+                    with suppress(OSError):
+                        waiting.shutdown(socket.SHUT_RDWR)
+                    return
+                except CrosscardError:  # busy or frozen, which the request's own deadline covers
+                    pass
+
+        threading.Thread(target=watch, name="crosscard-watch", daemon=True).start()
+        try:
+            yield
+        finally:
+            answered.set()

@@ -1,0 +1,105 @@
+"""One server worker's end of the sync."""
+
+import os
+import socket
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import msgspec
+import torch
+
+from crosscard.errors import CrosscardError, PeerLostError, UsageError
+from crosscard.serving.addresses import default_address
+from crosscard.serving.control import Connect
+from crosscard.serving.target import ModelTarget
+from crosscard.sync.address import Address
+from crosscard.sync.receiver import Receiver
+from crosscard.text import printable
+
+
+class WorkerReceiver:
+    """Receives into `target` when the trainer asks, from CROSSCARD_ADDRESS or else a private socket of this name."""
+
+    def __init__(self, target: ModelTarget, socket_name: str) -> None:
+        self.target = target
+        self._allowed = os.environ.get("CROSSCARD_ADDRESS")
+        self._socket_name = socket_name
+        self._receiver: Receiver | None = None
+        self._request: Connect | None = None
+
+    @property
+    def address(self) -> str:
+        return self._allowed or self._socket_name
+
+    @property
+    def address_is_default(self) -> bool:
+        return not self._allowed
+
+    def attempt(self, action: Callable[[], None]) -> tuple[str, str] | None:
+        """Run `action`. Its error is logged and returned, as a class name and a message, and never raised."""
+        try:
+            # Some servers call with the card as the default device, where the receiver means the host.
+            with nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+                action()
+        except Exception as error:
+            outcome = "The weights were not touched."
+            if self.target.torn:
+                outcome = "The weights are incomplete, and the server must stay paused until a sync succeeds."
+            unexpected = not isinstance(error, CrosscardError)
+            self.target.logger.error(
+                "crosscard sync failed: %s %s", printable(str(error)), outcome, exc_info=unexpected
+            )
+            return type(error).__name__, str(error)
+        return None
+
+    def prepare(self, fields: object) -> None:
+        """Connect, and check the trainer's manifest. Writes nothing."""
+        try:
+            request = msgspec.convert(fields, Connect)
+        except msgspec.ValidationError as error:
+            raise UsageError(
+                f"Refused a request to connect: {error!s:.200}. Workers connect to their own CROSSCARD_ADDRESS alone."
+            ) from None
+        address = self._allowed or default_address(self._socket_name)
+        _check_listening(address)
+        self._end_update()
+        if self._receiver is None or request != self._request:
+            self.close()
+            self.target.replica = request.replica
+            self._receiver, self._request = Receiver(address, self.target, timeout=request.timeout), request
+        self._use(self._receiver.prepare)
+
+    def receive(self) -> None:
+        if self._receiver is None:
+            raise PeerLostError("The server's workers are not connected to a trainer. Sync again.")
+        self._use(self._receiver.receive)
+        self.target.torn = False
+
+    def close(self) -> None:
+        if self._receiver is not None:
+            self._receiver.close()
+            self._receiver = None
+
+    def _use(self, call: Callable[[], object]) -> None:
+        try:
+            call()
+        except BaseException:
+            self.close()  # so that the engine never waits for a trainer that has not just asked for it
+            raise
+
+    def _end_update(self) -> None:
+        """End an update that a lost trainer left open, on a server that keeps track of them."""
+
+
+def _check_listening(address: str) -> None:
+    """The engine stands still while a worker connects, so do not wait for a trainer that should be there already."""
+    parsed = Address.parse(address, None)
+    with socket.socket(parsed.family) as probe:
+        probe.settimeout(3)
+        try:
+            probe.connect(parsed.target)
+        except OSError as error:
+            raise PeerLostError(
+                f"The server's workers find no trainer at {address} ({error}). Set CROSSCARD_ADDRESS to the same "
+                "place for both, and for a socket, run both as one user with its folder shared."
+            ) from None
