@@ -198,6 +198,11 @@ CATALOGUE = {
         "sharded weights and dequantise 4-bit ones before sending. With `crosscard.enable_trl()` and `crosscard run`, "
         "the error names the tensor and both shapes.",
     ),
+    "patch-missing": Entry(
+        "This release of vLLM or TRL lacks something that crosscard patches, and that a safe sync rests on.",
+        "Install a release in the range that the evidence gives, or upgrade crosscard, and run `crosscard doctor` "
+        "again.",
+    ),
     "sync-failed": Entry(
         "A small crosscard sync between two processes failed.",
         "The evidence holds the error. If it does not name a fix, attach the output of "

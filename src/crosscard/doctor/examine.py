@@ -11,6 +11,7 @@ from crosscard.cards.child import Job, probe_timeout, run_children
 from crosscard.doctor import remedies, suspicions
 from crosscard.doctor.diagnosis import diagnose, merge
 from crosscard.doctor.findings import Finding, finding
+from crosscard.doctor.patches import check_patches
 from crosscard.doctor.prober import COLLECTIVE, Prober, Seat, Software, read_software
 from crosscard.doctor.redact import is_secret
 from crosscard.doctor.results import FORMAT, LEVEL_ZERO, TORCH, Examination, Probe
@@ -50,6 +51,9 @@ def examine(env: Mapping[str, str], python: str, progress: Callable[[str], None]
             findings.append(suspicion)
         else:
             notes += [f"{line} No probe failed because of it." for line in suspicion.evidence]
+    if not any(probe.status == "hang" for probe in probes):  # importing vLLM would wait on the same driver
+        patch_notes, patch_findings = check_patches(software.versions, python, env, progress)
+        notes, findings = notes + patch_notes, findings + patch_findings
     return Examination(
         format=FORMAT,
         versions=_versions(inventories, software, python),

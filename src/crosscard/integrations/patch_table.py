@@ -37,7 +37,7 @@ PATCHES = {
             "RequestStatus.PREEMPTED",
         ),
         "A `wait` pause must finish preempted requests too, or their responses span two versions.",
-        "0.22 to 0.35",
+        "0.21 to 0.35",
         "refuse",
     ),
     "resume-guard": Patch(
@@ -45,7 +45,7 @@ PATCHES = {
         ("vllm.v1.engine.core",),
         ("EngineCore.resume_scheduler", "EngineCore.collective_rpc"),
         "A server whose weights are incomplete must stay paused, whoever resumes it.",
-        "0.22 to 0.35",
+        "0.21 to 0.35",
         "refuse",
     ),
     "front-end-resume-guard": Patch(
@@ -77,7 +77,7 @@ PATCHES = {
         ("vllm.v1.worker.worker_base",),
         ("WorkerWrapperBase.__getattr__",),
         "The backend needs its worker, and calls that carry a reply.",
-        "0.22 to 0.35",
+        "0.21 to 0.35",
         "stop",
     ),
     "offset-variable": Patch(
