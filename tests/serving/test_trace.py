@@ -8,7 +8,7 @@ import torch
 
 from crosscard import MismatchError, Receiver, Sender
 from crosscard.serving.target import ModelTarget
-from crosscard.sync.source import manifest_of
+from crosscard.sync.weights import manifest_of
 
 WEIGHTS = {"w": torch.arange(16.0).view(4, 4) / 7}
 

@@ -8,7 +8,7 @@ import torch
 
 from crosscard import MismatchError
 from crosscard.integrations.vllm.target import VLLMTarget
-from crosscard.sync.manifest import TensorSpec
+from crosscard.sync.format.manifest import TensorSpec
 from tests.vllm import models, serving
 
 pytestmark = pytest.mark.vllm

@@ -91,9 +91,9 @@ def packed_attention(query, key, value, cu_seqlens_q, cu_seqlens_k, softmax_scal
 
 def fsdp():
     """No TRL: a sharded model, and `VLLMSync` on every rank."""
-    from crosscard.sync.source import manifest_of
     from torch.distributed.fsdp import fully_shard
 
+    from crosscard.sync.weights import manifest_of
     from tests.vllm import models
 
     torch.distributed.init_process_group("gloo")

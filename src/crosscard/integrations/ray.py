@@ -23,7 +23,7 @@ class Rendezvous:
     @classmethod
     def here(cls, *, network: bool = False) -> "Rendezvous":
         """A free port on this node, and a new token. Only with `network` can actors on other nodes reach it."""
-        from crosscard.sync.address import family_of
+        from crosscard.sync.control.address import family_of
 
         node = _this_node()
         host = _ray().util.get_node_ip_address() if network else "127.0.0.1"

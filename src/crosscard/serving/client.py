@@ -14,12 +14,13 @@ from crosscard.errors import CrosscardError, DeadlineError, UsageError
 from crosscard.serving.addresses import default_address, server_urls
 from crosscard.serving.calls import run_with_requests
 from crosscard.serving.control import MAX_TIMEOUT, Connect, PauseMode, ServerControl
-from crosscard.sync.manifest import parse_manifest
+from crosscard.sync.control.waiting import GRACE
+from crosscard.sync.format.manifest import parse_manifest
 from crosscard.sync.report import Report
 from crosscard.sync.sender import Manifest, Sender
-from crosscard.sync.sharded import is_follower
-from crosscard.sync.source import Source, Survey, Weights, on_every_rank
-from crosscard.sync.waiting import GRACE
+from crosscard.sync.sender.sharded import is_other_rank
+from crosscard.sync.sender.source import Source, Weights, on_every_rank
+from crosscard.sync.weights import Survey
 
 logger = logging.getLogger("crosscard")
 
@@ -117,8 +118,8 @@ class ServerSync(ABC, Generic[Control]):
         return self._prepared and self._sender is not None and self._sender.connected >= self._sender.receivers
 
     def _send(self, source: Source, manifest: Manifest | None, started: float) -> Report | None:
-        source.inspect(self._survey, look_ahead=self._sender is None and is_follower())
-        if source.follows:
+        source.inspect(self._survey, look_ahead=self._sender is None and is_other_rank())
+        if source.only_gathers:
             return None
         self._survey = source.survey
         if source.survey:

@@ -6,8 +6,8 @@ from types import FunctionType
 
 import torch
 
-from crosscard.sync.manifest import TensorSpec
-from crosscard.sync.route import Route
+from crosscard.sync.format.manifest import TensorSpec
+from crosscard.sync.format.route import Route
 
 _SEEDS = itertools.count(1)  # never repeated, so that a second proof changes whatever the first one changed
 _SEARCH_DEPTH = 4

@@ -11,9 +11,9 @@ import torch
 from crosscard.errors import MismatchError, UsageError
 from crosscard.serving.proof import disprove
 from crosscard.serving.trace import Copy, Trace, View, trace_load
-from crosscard.sync.manifest import TensorSpec
-from crosscard.sync.route import Route
-from crosscard.sync.target import Target
+from crosscard.sync.format.manifest import TensorSpec
+from crosscard.sync.format.route import Route
+from crosscard.sync.receiver.target import Target
 
 
 class Loader(Protocol):

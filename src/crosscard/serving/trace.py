@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from crosscard.errors import MismatchError
-from crosscard.sync.manifest import TensorSpec
+from crosscard.sync.format.manifest import TensorSpec
 
 _ATEN = torch.ops.aten
 

@@ -12,7 +12,7 @@ from crosscard.errors import CrosscardError, PeerLostError, UsageError
 from crosscard.serving.addresses import default_address
 from crosscard.serving.control import Connect
 from crosscard.serving.target import ModelTarget
-from crosscard.sync.address import Address
+from crosscard.sync.control.address import Address
 from crosscard.sync.receiver import Receiver
 from crosscard.text import printable
 

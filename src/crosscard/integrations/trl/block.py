@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 
 from crosscard.errors import PeerLostError
-from crosscard.sync.manifest import TensorSpec
+from crosscard.sync.control.waiting import start_daemon
+from crosscard.sync.format.manifest import TensorSpec
 from crosscard.sync.report import Report
-from crosscard.sync.waiting import start_daemon
 
 Send = Callable[[Iterator[tuple[str, torch.Tensor]], list[TensorSpec]], Report]
 

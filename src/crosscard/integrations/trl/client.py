@@ -18,7 +18,7 @@ from crosscard.integrations.trl.block import SpooledBlock, StreamedBlock
 from crosscard.integrations.vllm.client import VLLMSync
 from crosscard.serving.addresses import server_urls
 from crosscard.serving.control import MAX_TIMEOUT, PauseMode
-from crosscard.sync.manifest import TensorSpec
+from crosscard.sync.format.manifest import TensorSpec
 from crosscard.sync.report import Report
 
 _LEAST_TIMEOUT = 60.0

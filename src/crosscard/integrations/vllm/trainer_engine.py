@@ -18,7 +18,7 @@ from crosscard.serving.calls import run_with_requests
 from crosscard.serving.control import Connect
 from crosscard.sync.report import Report
 from crosscard.sync.sender import Manifest, Sender
-from crosscard.sync.source import Source
+from crosscard.sync.sender.source import Source
 
 _PREPARE_SECONDS = 30  # what the sender may still need once the workers are done, as when it compiles its kernels
 
