@@ -7,6 +7,7 @@ from collections import Counter
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -94,3 +95,14 @@ def test_an_old_path_reads_and_patches_the_code_of_today():
     old.same, old.before = 10, 20
     assert (new.same, new.after) == (10, 20)
     assert not hasattr(old, "never") and not hasattr(new, "never")
+
+
+@pytest.mark.usefixtures("moved")
+def test_a_patch_through_an_old_path_is_undone():
+    old, new = import_module("moved.old.part"), import_module("moved.new")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(old, "before", 20)
+        with mock.patch("moved.old.part.before", 30):
+            assert new.after == 30
+        assert new.after == 20
+    assert new.after == 2

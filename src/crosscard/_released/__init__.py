@@ -52,6 +52,10 @@ def _alias(name: str) -> property:
 class _GoneModule(ModuleType):
     """Reads and writes the names where they are today, so that patching one through its old path still has effect."""
 
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.__replaced__: dict[str, list[object]] = {}
+
     def __getattr__(self, name: str) -> Any:
         if name == "__all__":
             return [name for name in dir(self) if not name.startswith("_")]
@@ -60,12 +64,17 @@ class _GoneModule(ModuleType):
     def __setattr__(self, name: str, value: object) -> None:
         if self._is_own(name):
             super().__setattr__(name, value)
-        else:
-            setattr(*_home(self.__name__, name), value)
+            return
+        if hasattr(self, name):
+            self.__replaced__.setdefault(name, []).append(getattr(self, name))
+        setattr(*_home(self.__name__, name), value)
 
     def __delattr__(self, name: str) -> None:
         if self._is_own(name):
             super().__delattr__(name)
+        elif replaced := self.__replaced__.get(name):
+            # Patchers take a name that `vars` lacks for an inherited one, and undo their patch by deleting it.
+            setattr(*_home(self.__name__, name), replaced.pop())
         else:
             delattr(*_home(self.__name__, name))
 
