@@ -2,34 +2,28 @@
 
 from pathlib import Path
 
-from crosscard.doctor.explain import explain_lines
-
-
-def ids(text):
-    return [found.id for found in explain_lines([text])]
-
-
-def oom(asked, total="11.33 GiB", free="11.31 GiB", held="0 bytes", device="XPU"):
-    free = f" of which {free} is free" if free else ""
-    return (
-        f"torch.OutOfMemoryError: {device} out of memory. Tried to allocate {asked}. GPU 0 has a total capacity of "
-        f"{total}{free}. Of the allocated memory {held} is allocated by PyTorch, and 0 bytes is reserved by PyTorch "
-        "but unallocated. Please use `empty_cache` to release all unoccupied cached memory.\n"
-    )
-
-
-MASK = (
-    "2026:10:03-14:20:08: 8112:[0] |CCL_WARN| comm_dev_uuids is not sub-vector of node_dev_uuids, comm_dev_uuids size "
-    "2, node_dev_uuids size 1, this may happen due to narrow device affinity mask (0)\n"
+from tests.explain.lines import (
+    BAR,
+    BARE_OOM,
+    CCL,
+    FREE_QUERY,
+    GONE,
+    IN_LOADER,
+    IN_TRITON,
+    KILL,
+    LOST,
+    MASK,
+    NO_RESOURCES,
+    NO_XPU,
+    ON_INTEL,
+    PIDFD,
+    STARTING,
+    STEP,
+    SYNCING,
+    XE,
+    ZERO_FREE,
+    oom,
 )
-PIDFD = "2026:03:13-10:36:27:(  636) |CCL_WARN| pidfd is not supported, fallbacks to drmfd exchange mode\n"
-BAR = "WARNING: Resizable BAR not detected for device 0000:03:00.0\n"
-BARE_OOM = "RuntimeError: level_zero backend failed with error: 39 (UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)\n"
-LOST = "RuntimeError: level_zero backend failed with error: 20 (UR_RESULT_ERROR_DEVICE_LOST)\n"
-NO_XPU = "RuntimeError: No XPU devices are available.\n"
-STEP = "{'loss': 0.0132, 'grad_norm': 0.9, 'epoch': 0.01}\n"
-KILL = "[ 81.9] Out of memory: Killed process 9340 (python3) total-vm:71203344kB\n"
-FREE_QUERY = "RuntimeError: The device ({}) doesn't support querying the available free memory."
 
 _SPELLINGS = {
     "false-oom": [
@@ -42,6 +36,10 @@ _SPELLINGS = {
         "devices: 2\n" + BARE_OOM,
         BARE_OOM + oom("2.00 MiB"),
         BAR + oom("2.00 MiB"),
+        "ZE_AFFINITY_MASK=0,1\nLoading checkpoint shards: 100%|#| 2/2 [00:01<00:00, 1.5it/s]\n" + BARE_OOM,
+        "found 2 devices\nzeMemAllocDevice failed: 0x70000003",
+        "device count: 2\nzeContextMakeMemoryResident returned 1879048195",
+        "2 GPUs, Intel(R) Arc(TM) Pro B60 Graphics\n" + oom("5.00 GiB"),
     ],
     "true-oom": [
         oom("2.00 MiB", free="1.50 MiB"),
@@ -61,12 +59,25 @@ _SPELLINGS = {
         "ValueError: Free memory on device xpu:0 (3.1/11.33 GiB) on startup is less than desired GPU memory",
         "ValueError: No available memory for the cache blocks. Try increasing `gpu_memory_utilization`",
         "(4.00 GiB KV cache is needed, which is larger than the available KV cache memory (1.20 GiB).",
+        oom("2.00 GiB", free="11.31 GiB is free. 1.00 GiB allowed; 11.31 GiB"),
+        oom("5.00 GiB", total="48.00 GiB", free=None, held="40.00 GiB"),
+        STEP + "RuntimeError: DPCPP out of memory. Tried to allocate",
+        STEP + "PI_ERROR_MEM_OBJECT_ALLOCATION_FAILURE",
+        NO_RESOURCES + oom("24.00 GiB"),
+        ZERO_FREE.format(""),
+        ON_INTEL + ZERO_FREE.format("cuda:0 "),
+        "driver_version='1.15.39122+14'\n" + ZERO_FREE.format("xpu:0 "),
+        "NCCL WARN Cuda failure 2 'out of memory'",
+        "torch.OutOfMemoryError: HIP out of memory. Tried to allocate 2.00 GiB.",
+        "ValueError: Cannot auto-fit max_model_len: not enough GPU memory available to serve even a single token.",
+        "RuntimeError: Not enough memory. Please try to increase --mem-fraction-static.",
     ],
     "single-alloc-limit": [
         oom("4.00 GiB", total="15.11 GiB", free="15.11 GiB", held="1024 bytes"),
         oom("5120.00 MiB", total="15.11 GiB", free=None),
         "RuntimeError: Current platform can NOT allocate memory block with size larger than 4GB!",
         "zeMemAllocDevice returned ZE_RESULT_ERROR_UNSUPPORTED_SIZE",
+        "UR backend returns:49 (UR_RESULT_ERROR_INVALID_USM_SIZE)",
     ],
     "mask-hides-peer": [
         MASK,
@@ -77,6 +88,9 @@ _SPELLINGS = {
         MASK + 'INFO: 127.0.0.1:4 - "POST /update_named_param/ HTTP/1.1" 200 OK\nwaiting for broadcast to complete',
         MASK + "TimeoutError: RPC call to execute_model timed out.\nAttributeError: 'NoneType' has no attribute 'x'",
         PIDFD + STEP + MASK,
+        MASK + "process group ready, init done\n^C",
+        MASK
+        + "crosscard.errors.DeadlineError: Waited 60 s for a broadcast. Check that it is running, or raise `timeout`.",
     ],
     "host-ram-mirror": ["python3 invoked oom-killer: gfp_mask=0x140dc2\n xe_ttm_tt_populate+0x71/0x130 [xe]\n" + KILL],
     "device-lost": [
@@ -88,6 +102,23 @@ _SPELLINGS = {
         "xe 0000:03:00.0: [drm] *ERROR* CRITICAL: Xe has declared device 0000:03:00.0 as wedged.",
         "xe 0000:03:00.0: [drm] GT0: Engine memory CAT error: class=ccs, logical_mask: 0x1, guc_id=2",
         "NVRM: Xid (PCI:0000:2a:00): 79, GPU has fallen off the bus.",
+        LOST + NO_RESOURCES,
+        LOST + "crosscard.errors.PeerLostError: The receiver died or was cut off.",
+        "Triton Error [ZE]: 0x70000001",
+        "Triton Error [ZE]: 1879048193",
+        "zeCommandQueueSynchronize: ZE_RESULT_ERROR_DEVICE_REQUIRES_RESET",
+        "zeEventHostSynchronize returned 0x70000006",
+        "zeEventHostSynchronize returned 1879048198",
+        "Segmentation fault from GPU at 0xff00, ctx_id: 1 (CCS)\nAbort was called at 288 line in file:",
+        "FATAL: Unexpected page fault from GPU at 0x7f00, ctx_id: 1 (CCS) type: 0 (NotPresent), aborting.",
+        XE + "GT0: Schedule disable failed to respond, guc_id=2",
+        XE + "*ERROR* GT0: TLB invalidation fence timeout, seqno=9 recv=8",
+        XE + "GT0: reset started\n" + XE + "*ERROR* GT0: load failed: status = 0x400000A0",
+        XE + "GT0: Kernel-submitted job timed out",
+        XE + "Xe device coredump has been created",
+        "xe 0000:03:00.0: Unable to change power state from D3cold to D0, device inaccessible",
+        "i915 0000:09:00.0: [drm] python[3084] context reset due to GPU hang",
+        "Fence expiration time out i915-0000:09:00.0:python[3084]:a22!",
     ],
     "p2p-corruption": [
         "peer memcpy 0 -> 1: 4096 mismatches",
@@ -110,6 +141,8 @@ _SPELLINGS = {
         "what():  error parsing device number: arc",
         "sub-devices can only be requested when parent device is specified by number or wildcard",
         "All negative(discarding) filters must appear after all positive(accepting) filters!",
+        "ONEAPI_DEVICE_SELECTOR Pre-Filter with illegal backend 'levelzero'",
+        "ERROR: missing backend, format of filter = '[!]backend:filterStrings'",
     ],
     "no-device": [
         BAR,
@@ -122,11 +155,32 @@ _SPELLINGS = {
         "what():  No device of requested type 'info::device_type::gpu' available.",
         "RuntimeError: Failed to infer device type, please set the environment variable",
         "RuntimeError: No CUDA GPUs are available",
+        XE + "Small BAR device",
+        XE + "*ERROR* GT0: GuC init failed with -EINVAL",
+        XE + "*ERROR* GT0: load failed: status = 0x40000056, time = 0ms",
+        XE + "GuC firmware xe/bmg_guc_70.bin: fetch failed with error -2",
+        "i915 0000:03:00.0: [drm] *ERROR* GT0: Failed to initialize GPU, declaring it wedged!",
+        "xe 0000:03:00.0: probe with driver xe failed with error -110",
+        "i915: probe of 0000:03:00.0 failed with error -5",
+        "xe: probe of 0000:03:00.0 failed with error -5",
+        "xe 0000:03:00.0: Your graphics device e20b is not officially supported",
+        "FATAL: Unknown device: deviceId: e223, revisionId: 0000",
+        "ls: cannot access '/dev/dri': No such file or directory",
+        "NotImplementedError: PyTorch was compiled without XPU support",
+        "UserWarning: Failed to initialize XPU devices. The driver may not be installed",
+        "RuntimeError: Device pool initialization failed, you might not have an XPU device.",
+        "RuntimeError: The device index is out of range. It must be in [0, 0), but got 0.",
+        "RuntimeError: device is out of range, device is 0, total number of device is 0.",
     ],
     "ccl-ipc-exchange": [
         PIDFD + "^C\nKeyboardInterrupt",
         "|CCL_ERROR| ze_fd_manager.cpp:214 fill_device_fds: condition fds[dev_idx] > 0 failed",
         MASK + "pidfd_getfd failed: convert_from_fd: 14, fd: 71, errno: Operation not permitted",
+        CCL + "pidfd_open: Operation not permitted",
+        CCL + "mem_to_ipc_handle: EXCEPTION: device_fd is invalid value",
+        CCL + "mem_handle_to_fd: invalid fd: -1",
+        CCL + "exchange_utils.cpp:202 sendmsg_fd: condition !check_msg_retval failed",
+        CCL + "sockets ipc_exchange_mode is not supported for pt2pt operations, use drmfd or pidfd",
     ],
     "shm-too-small": [
         "NCCL WARN Error while creating shared memory segment /dev/shm/nccl-Xk2 (size 7340384)",
@@ -143,16 +197,114 @@ _SPELLINGS = {
         "ImportError: /env/torch/lib/libc10_xpu.so: undefined symbol: _ZNK4sycl3_V16device32ext_oneapi_supports",
         "OSError: /opt/intel/oneapi/ccl/2021.15/lib/libccl.so.1: undefined symbol: MPI_Session_init",
         "ImportError: /env/lib/libsycl.so.8: undefined symbol: xptiCheckTraceEnabled",
+        "OSError: libsycl.so.9" + GONE,
+        "ImportError: libmkl_sycl_blas.so.5" + GONE,
+        ON_INTEL + "ImportError: libmpi.so.12" + GONE,
+        "ImportError: /env/lib/libur_adapter_level_zero.so.0: undefined symbol: zeInitDrivers",
+        "ImportError: /env/lib/libccl.so.1: version `ONECCL_2.0' not found",
+        "ImportError: libstdc++.so.6: version `GLIBCXX_3.4.32' not found (required by /lib/libze_loader.so.1)",
+        'OSError: [WinError 126] Error loading "torch/lib/c10_xpu.dll" or one of its dependencies.',
+        "OSError: libsycl.so.9" + GONE + "RuntimeError: Failed to infer device type",
     ],
     "sync-same-device": ["RuntimeError: Attempting to use the same CUDA device (UUID: 1) for multiple distinct roles"],
     "sync-stale-group": ["RuntimeError: start_weight_update called while a weight update is already active."],
     "sync-name-mismatch": [
         "KeyError: 'layers.0.self_attn.qkv_proj.base_layer.weight'",
         "KeyError: '_orig_mod.model.norm.weight'",
-        "    param = params_dict[name]\n            ~~~~~~~~~~~^^^^^^\nKeyError: 'embed_tokens.weight'",
+        SYNCING + "    param = params_dict[name]\n            ~~~~~~~~~~~^^^^^^\nKeyError: 'embed_tokens.weight'",
+        SYNCING + "ValueError: There is no module or parameter named 'language_model' in Gemma3ForCausalLM",
+        SYNCING + "ValueError: Attempted to load nested weight 'lm_head.weight.absmax' into a single parameter",
+        STARTING + "Application startup complete.\n" + IN_LOADER + "KeyError: 'layers.0.mlp.experts.w13_scale'",
+        "ValueError: There is no module or parameter named 'base_model' in Qwen2ForCausalLM",
+        "crosscard sync failed: The server's Qwen2 cannot load 'a.weight' of shape (2, 2) (KeyError: 'a.weight').",
+    ],
+    "false-zero-free": [
+        ZERO_FREE.format("xpu:1 "),
+        ON_INTEL + ZERO_FREE.format(""),
+    ],
+    "out-of-resources": [
+        NO_RESOURCES,
+        "Native API returns: -5 (PI_ERROR_OUT_OF_RESOURCES)",
+        "level_zero backend failed with error: 38 (UR_RESULT_ERROR_OUT_OF_HOST_MEMORY)",
+        "Triton Error [ZE]: 0x70000002",
+        "Triton Error [ZE]: 1879048194",
+        ON_INTEL + "onednn_verbose,error,ocl,errcode -5,CL_OUT_OF_RESOURCES",
+        XE + "VM worker error: -12",
+    ],
+    "driver-crash": [
+        "Abort was called at 15 line in file:\n../../neo/shared/source/gmm_helper/resource_info.cpp",
+        "python3[811]: segfault at 0 ip 00007f1c sp 00007ffd error 4 in libze_intel_gpu.so.1.14.37020[7f1c+8a0000]",
+    ],
+    "ccl-transport-init": [
+        "RuntimeError: oneCCL: atl_ofi_comm.cpp:278 init_transport: EXCEPTION: failed to initialize ATL",
+        CCL + "atl_ofi.cpp:243 init: can't find suitable provider",
+        CCL + "can't create providers for name shm",
+        CCL + "fi_getinfo error: ret -61, providers 0",
+        CCL + "could not initialize OFI api",
+        "backend=xccl\nAbort(1614735) on node 0 (rank 0 in comm 0): Fatal error in PMPI_Init: Unknown error class",
+    ],
+    "no-xpu-backend": [
+        "RuntimeError: No backend type associated with device type xpu",
+        "RuntimeError: Distributed package doesn't have XCCL built in",
+        ON_INTEL + "RuntimeError: Distributed package doesn't have NCCL built in",
+        ON_INTEL + "ValueError: ProcessGroupNCCL is only supported with GPUs, no GPUs found!",
+        "AssertionError: Unknown c10d backend type XCCL",
+        "ValueError: Invalid backend: 'ccl'",
+        "RuntimeError: ProcessGroupGloo::broadcast: unsupported device type xpu",
+        "RuntimeError: allreduce isn't implemented on backend [xpu].",
+        "NotImplementedError: Could not run 'c10d::allreduce_' with arguments from the 'XPU' backend.",
+        "xccl is not enabled in this torch build, communication is not available.",
+        "crosscard.errors.UsageError: torch 2.13.0+cpu was built without xccl. Use transport 'auto' or 'gloo'.",
+    ],
+    "no-fp64": [
+        "RuntimeError: Required aspect fp64 is not supported on the device",
+        "error: Double type is not supported on this platform.",
+        "RuntimeError: FP64 data type is unsupported on current platform.",
+        "RuntimeError: The GPU device does not support Double (Float64) operations!",
+        "    x = x.to(torch.float64)\nRuntimeError: Kernel is incompatible with all devices in devs",
+    ],
+    "no-bf16": [
+        "ValueError: Intel Arc A770 have bfloat16 accuracy known issue. You can use float16 instead",
+        "ValueError: Bfloat16 is only supported on GPUs with compute capability of at least 8.0.",
+    ],
+    "triton-toolchain": [
+        "RuntimeError: Failed to find C++ compiler. Please specify via CXX environment variable.",
+        "/tmp/tmpab12/main.cpp:9:10: fatal error: Python.h: No such file or directory",
+        "sycl_functions.h:12:10: fatal error: 'level_zero/ze_api.h' file not found\n" + IN_TRITON,
+        IN_TRITON + "fatal error C1083: Cannot open include file: 'sycl/sycl.hpp'",
+        "/usr/bin/ld: cannot find -lze_loader\n" + IN_TRITON,
+        "AssertionError: sycl headers not found, please install `icpx` compiler",
+        IN_TRITON + "subprocess.CalledProcessError: Command '['g++', 'main.cpp']' returned non-zero exit status 1.",
+        IN_TRITON + "FileNotFoundError: [Errno 2] No such file or directory: 'ocloc'",
+        "ImportError: cannot import name 'intel' from 'triton._C.libtriton'",
+        "ModuleNotFoundError: No module named 'triton.backends.intel'",
+        ON_INTEL + "RuntimeError: 0 active drivers ([]). There should only be one.",
+        "RuntimeError: 0 compatible backends for target (xpu) ([]). There should only be one.",
+        ON_INTEL + "ValueError: Cannot find backend for xpu",
+        ON_INTEL + "torch._inductor.exc.TritonMissing: Cannot find a working triton installation.",
+        "Every sync will be dense, as the sender's Triton kernels do not work on xpu:0 (they disagree).",
+    ],
+    "sync-needs-cuda": [
+        "  File vllm_client.py, line 9, in init_communicator\nAssertionError: Torch not compiled with CUDA enabled",
+        "  File vllm_client.py, line 9, in init_communicator\nValueError: NCCL only supports CUDA and ROCm backends.",
+    ],
+    "sync-shape-mismatch": [
+        SYNCING + IN_LOADER + "    assert param_data.shape == loaded_weight.shape\nAssertionError",
+        SYNCING + "AssertionError: Attempted to load weight (torch.Size([3600])) into parameter (torch.Size([3584]))",
+        SYNCING
+        + "AssertionError: Tried to load weights of size torch.Size([8, 1])to a parameter of size torch.Size([4])",
+        SYNCING + "RuntimeError: size mismatch for lm_head.weight: copying a param with shape torch.Size([8, 4])",
+        SYNCING + IN_LOADER + "RuntimeError: start (0) + length (896) exceeds dimension size (1).",
+        SYNCING + IN_LOADER + "IndexError: start out of range (expected to be in range of [-1, 1], but got 448)",
+        SYNCING
+        + IN_LOADER
+        + "RuntimeError: The size of tensor a (8) must match the size of tensor b (4) at dimension 0",
+        SYNCING + IN_LOADER + "RuntimeError: shape '[8, 4]' is invalid for input of size 16",
+        SYNCING + IN_LOADER + "RuntimeError: output with shape [1] doesn't match the broadcast shape [4]",
+        "crosscard sync failed: The server's Qwen2 cannot load 'a.weight' of shape (2, 2) (AssertionError: ).",
     ],
 }
-_HARMLESS = [
+_NO_FINDING = [
     "",
     KILL,
     MASK + STEP,
@@ -185,6 +337,45 @@ _HARMLESS = [
     "Connection reset by peer\nRuntimeError: size mismatch for lm_head.weight",
     "zeMemOpenIpcHandle returned ZE_RESULT_SUCCESS",
     "WARNING: CPU: 3 at xe_ttm_tt_populate+0x71/0x130 [xe]",
+    BARE_OOM,
+    "compute-runtime 26.27.39122.14\ndevices: 2\n" + BARE_OOM,
+    "devices: 2\n" + oom("2.00 MiB", free="?"),
+    "devices: 2\n" + oom("2.00 MiB")[:110],
+    oom("20.00 MiB", free=None, held="2.00 MiB"),
+    MASK + "RuntimeError: could not create a primitive",
+    MASK + "Segmentation fault (core dumped)",
+    MASK + "rank 0 got tensor([1., 2.])",
+    MASK + "size 1048576, 11.2 GB/s",
+    MASK + "Capturing graphs finished",
+    MASK + "a line of the program's own, which says nothing that is known\n" * 12,
+    STARTING + "ValueError: There is no module or parameter named 'base_model' in Qwen2ForCausalLM",
+    SYNCING + STARTING + IN_LOADER + "    assert param_data.shape == loaded_weight.shape\nAssertionError",
+    "KeyError: 'layers.0.mlp.base_layer.weight'\nRuntimeError: Engine core initialization failed.",
+    "    param = params_dict[name]\nKeyError: 'embed_tokens.weight'",
+    STEP + "RuntimeError: The size of tensor a (8) must match the size of tensor b (4) at dimension 0",
+    STEP + "KeyError: 'model.norm.weight'",
+    "RuntimeError: pidfd_getfd: Operation not permitted\nException raised from CUDACachingAllocator.cpp",
+    "Abort(1): Fatal error in PMPI_Init: Other MPI error",
+    CCL + "fi_getinfo error: ret -61, providers 0\n" + STEP,
+    "RuntimeError: Distributed package doesn't have NCCL built in",
+    "RuntimeError: No backend type associated with device type cpu",
+    "AssertionError: Torch not compiled with CUDA enabled",
+    ON_INTEL + "RuntimeError: No CUDA GPUs are available",
+    "ls: cannot access '/dev/dri/by-path': No such file or directory",
+    "ZE_AFFINITY_MASK=0\n xe_ttm_tt_populate+0x71/0x130 [xe]\n" + KILL,
+    "vk::Queue::submit: VK_ERROR_DEVICE_LOST",
+    "HSA_STATUS_ERROR_OUT_OF_RESOURCES",
+    "triton.runtime.errors.OutOfResources: out of resource: shared memory, Required: 131072",
+    "INFO Triton is installed but 0 active driver(s) found (expected 1). Disabling Triton",
+    "src/backend.cpp:3:10: fatal error: sycl/sycl.hpp: No such file or directory",
+    "OSError: libcudnn.so.9" + GONE,
+    "ImportError: libmpi.so.12" + GONE,
+    "UserWarning: Cannot load xpu CCL due to libintel-ext-pt-gpu.so" + GONE + STEP,
+    "Every sync will be dense, as RuntimeError: Failed to find C compiler. Please specify via CC\n" + STEP,
+    "UserWarning: XPU device count is zero!\nModuleNotFoundError: No module named 'datasets'",
+    "xe 0000:03:00.0: Your graphics device 56a0 is not officially supported\n[drm] Initialized i915 1.6.0",
+    "usb 1-2: reset started\nRIP: 0010:0x70000001",
+    "'a.weight' failed the checksum, and had to be sent again.",
 ]
 _CHAINS = [
     (NO_XPU + "ONEAPI_DEVICE_SELECTOR parsing error. Device must be specified.", ["bad-selector", "no-device"]),
@@ -198,6 +389,6 @@ LOGS = sorted((Path(__file__).parent / "logs").glob("*.log"))
 CASES = [
     *((log.read_text(), [] if log.stem == "none" else [log.stem]) for log in LOGS),
     *((text, [id]) for id, texts in _SPELLINGS.items() for text in texts),
-    *((text, []) for text in _HARMLESS),
+    *((text, []) for text in _NO_FINDING),
     *_CHAINS,
 ]

@@ -1,13 +1,19 @@
+import bz2
 import gzip
 import json
+import lzma
+import os
+import pickle
+import random
 import subprocess
 import sys
+import zlib
 
 import pytest
 
 from crosscard.doctor.explain import explain_lines, source
 from crosscard.errors import UsageError
-from tests.explain.cases import NO_XPU, oom
+from tests.explain.lines import MASK, NO_XPU, STEP, oom
 
 
 def explain(*arguments, log=b""):
@@ -59,10 +65,48 @@ def test_encodings(tmp_path, encoding):
     assert (found.id, found.evidence) == ("true-oom", (oom("24.00 GiB").strip(),))
 
 
-def test_compressed_log_is_refused(tmp_path):
-    (tmp_path / "log").write_bytes(gzip.compress(NO_XPU.encode()))
-    with pytest.raises(UsageError, match="zcat"):
+@pytest.mark.parametrize(("pack", "unpack"), [(gzip, "zcat"), (bz2, "bzcat"), (lzma, "xzcat")])
+def test_compressed_log_is_refused(tmp_path, pack, unpack):
+    (tmp_path / "log").write_bytes(pack.compress(NO_XPU.encode()))
+    with pytest.raises(UsageError, match=f" {unpack} FILE"):
         list(source.read_log(str(tmp_path / "log")))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [random.Random(0).randbytes(400), zlib.compress(MASK.encode()), pickle.dumps(list(range(99))), b"%PDF-1.7\n"],
+    ids=["random", "zlib", "pickle", "pdf"],
+)
+def test_other_files_that_are_not_text_are_refused(tmp_path, data):
+    (tmp_path / "log").write_bytes(data)
+    with pytest.raises(UsageError, match="not text"):
+        list(source.read_log(str(tmp_path / "log")))
+
+
+def test_several_files_name_their_evidence(tmp_path):
+    for name, text in {"a": MASK, "b": oom("24.00 GiB"), "c": STEP}.items():
+        (tmp_path / name).write_text(text)
+    (found,) = json.loads(explain(tmp_path / "a", "--json", tmp_path / "b", tmp_path / "c").stdout)["findings"]
+    assert (found["id"], found["evidence"]) == ("true-oom", [f"{tmp_path}/b: {oom('24.00 GiB').strip()}"])
+
+
+def test_an_unknown_error_is_quoted_with_its_layer():
+    error = "RuntimeError: oneCCL: \x1b]0;x\x07 failed to start worker # 0"
+    result = json.loads(explain("--json", log=error.encode()).stdout)
+    assert result["findings"] == []
+    assert (result["unexplained"]["layer"], result["unexplained"]["error"]) == ("oneCCL", error)
+    text = explain(log=error.encode()).stdout.decode()
+    assert all(part in text for part in ("Layer: oneCCL", "failed to start worker", "CCL_LOG_LEVEL"))
+    assert text.replace("\n", "").isprintable()
+
+
+def test_a_terminal_is_not_waited_for():
+    leader, follower = os.openpty()
+    with open(leader), open(follower) as terminal:
+        command = [sys.executable, "-m", "crosscard", "explain"]
+        result = subprocess.run(command, stdin=terminal, capture_output=True, timeout=60)
+    assert result.returncode == 2
+    assert b"No log was given" in result.stderr
 
 
 def test_file_past_the_limit_is_refused_unread(tmp_path):

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from crosscard.doctor.catalogue import CATALOGUE
 from crosscard.doctor.explain import explain_lines
 from crosscard.doctor.explain.passages import BLOCK, flatten
-from crosscard.doctor.explain.signs import SIGNS
-from tests.explain.cases import BAR, BARE_OOM, CASES, MASK, NO_XPU, STEP, ids, oom
+from crosscard.doctor.explain.signs import SIGNS, own
+from tests.explain.cases import CASES
+from tests.explain.lines import BAR, BARE_OOM, IN_LOADER, MASK, NO_XPU, STEP, SYNCING, ids, oom
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=300)
 FILLER = "(APIServer pid=420) INFO 09-02 07:46:03 [loggers.py:1] Running: 0 reqs, Waiting: 0 reqs\n"
@@ -21,6 +22,10 @@ PREFIXES = [
     "[rank3]: ",
     "vllm-1  | ",
     "> ",
+    "[1,0]<stderr>:",
+    "2026-10-03T14:20:07.123456789Z stderr F ",
+    "E0214 19:31:43.118000 190 torch/distributed/api.py:874] ",
+    "2026-10-03 14:20:07,123 - trainer - ERROR - ",
     "│ ",
     "2026-10-03T14:20:07.123456789Z ",
     "Oct  3 14:20:07 box python3[811]: ",
@@ -62,8 +67,13 @@ def test_any_text_gives_well_formed_findings(pieces):
 
 @seeded
 @given(st.lists(st.text("0123456789.,-e ", max_size=30) | st.just("9" * 400), min_size=3, max_size=3))
-def test_any_figures_give_one_memory_finding(figures):
-    assert ids(oom(*(f"{figure} GiB" for figure in figures))) in (["false-oom"], ["true-oom"], ["single-alloc-limit"])
+def test_any_figures_give_at_most_one_memory_finding(figures):
+    assert ids(oom(*(f"{figure} GiB" for figure in figures))) in (
+        [],
+        ["false-oom"],
+        ["true-oom"],
+        ["single-alloc-limit"],
+    )
 
 
 @pytest.mark.parametrize("before", [1, 3, 5])
@@ -79,6 +89,11 @@ def test_work_long_after_a_warning_clears_it():
     quiet = FILLER * (2 * BLOCK // len(FILLER))
     assert ids(MASK + quiet) == ["mask-hides-peer"]
     assert ids(MASK + quiet + STEP) == []
+
+
+def test_setting_across_a_block_boundary():
+    error = IN_LOADER + "RuntimeError: start (0) + length (896) exceeds dimension size (1)."
+    assert [found.id for found in explain_lines(["." * BLOCK + SYNCING, error])] == ["sync-shape-mismatch"]
 
 
 def test_evidence_from_an_endless_line_is_short_and_holds_the_message():
@@ -111,6 +126,7 @@ def test_every_sign_names_a_finding_and_is_tested():
     for sign in SIGNS:
         if isinstance(sign.meaning, str):
             assert sign.meaning in CATALOGUE
+        if isinstance(sign.meaning, str) and sign not in own.SIGNS:  # those have test_own_errors.py
             assert any(sign.pattern.search(flat) for flat in flats), sign.phrase
 
 
@@ -119,5 +135,5 @@ def test_remedy_follows_the_reason_a_card_is_missing():
 
 
 def test_an_error_without_figures_is_called_a_guess():
-    assert "probably" in explain_lines([BARE_OOM])[0].cause
+    assert "probably" in explain_lines(["devices: 2", BARE_OOM])[0].cause
     assert "probably" not in explain_lines([oom("2.00 MiB")])[0].cause

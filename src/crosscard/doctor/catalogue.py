@@ -203,6 +203,10 @@ CATALOGUE = {
         "Install a release in the range that the evidence gives, or upgrade crosscard, and run `crosscard doctor` "
         "again.",
     ),
+    "bad-usage": Entry(
+        "crosscard refused an argument, a variable or the way the server was started.",
+        "The evidence names the value and the fix. `crosscard run --dry-run` shows a set-up that fits the host.",
+    ),
     "sync-failed": Entry(
         "A small crosscard sync between two processes failed.",
         "The evidence holds the error. If it does not name a fix, attach the output of "

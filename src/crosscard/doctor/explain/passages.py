@@ -7,14 +7,17 @@ is then the same string wherever a terminal or a mail client broke it, even insi
 import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import accumulate, chain, pairwise
+
+from crosscard.doctor.explain.decoration import plain
 
 BLOCK = 1 << 18
 _LOOKAHEAD = 1 << 13  # Holds the longest message, wrapped narrowly with a prefix on each piece.
+LOOKBEHIND = 1 << 14  # Holds a long traceback.
 _QUOTE_CHARS = 600
 _QUOTE_LINES = 12
 
-_COLOUR = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
 _IGNORED = bytes(byte for byte in range(33) if byte != ord("\n")) + b"'\"`\\\x7f"
 _PREFIXES = re.compile(
     rb"""\n(?:
@@ -24,7 +27,11 @@ _PREFIXES = re.compile(
       | \d{4}-\d\d-\d\d t? \d\d:\d\d:\d\d (?:[.,]\d{1,9})? (?:z|[+-]\d\d:?\d\d)?
       | \d{4}:\d\d:\d\d-\d\d:\d\d:\d\d: \(? \d{1,10} \)?                 # oneCCL
       | [a-z]{3} \d{3,4}:\d\d:\d\d [\w.-]{1,64} (?:\[\d{1,10}\])? :      # syslog
-      | [\w.-]{0,48} \|                                                  # docker compose
+      | (?!ccl_) [\w.-]{0,48} \| (?=[^\n])                               # docker compose
+      | <std(?:out|err)>: | std(?:out|err)[fp]                           # mpirun, Kubernetes
+      | [iwef]\d{6}:\d\d:\d\d\.\d{1,20} [\w./]{1,80} :\d{1,6} \]          # torchrun
+      | \d\d:\d\d:\d\d (?:[.,]\d{1,9})?
+      | - (?:[\w.]{1,60}-)? (?:error|warning|info|debug) -               # Python's logging
       | >                                                                # a quoted reply
     ){1,8}""",
     re.VERBOSE,
@@ -36,43 +43,59 @@ def flatten(text: str) -> bytes:
 
 
 def _flat_lines(text: str) -> bytes:
-    return _PREFIXES.sub(b"\n", b"\n" + text.encode("ascii", "ignore").translate(None, _IGNORED).lower())[1:]
+    squeezed = text.encode("ascii", "ignore").translate(None, _IGNORED).lower()
+    return _PREFIXES.sub(b"\n", b"\n" + squeezed)[1:].replace(b"|", b"")
 
 
 class Passage:
-    """A block of the log, followed by enough of the next to finish a message that starts in it."""
+    """A block of the log, with enough of its neighbours to hold a message that starts in it, and its setting."""
 
-    def __init__(self, block: str, following: str, offset: int) -> None:
+    def __init__(self, block: str, following: str, offset: int, preceding: bytes = b"") -> None:
         own = flatten(block)
         self.offset = offset
         """Where the block starts in the whole log's flat text."""
         self.size = len(own)
         self.flat = own + flatten(following)
-        self._text = f"{block}\n{following}"
+        self.block = block
+        self._following = following
+        self._preceding = preceding
+
+    def before(self, start: int, size: int) -> bytes:
+        """Up to `size` bytes of flat text that end at `flat[start]`."""
+        return self.flat[start - size : start] if start >= size else self._preceding[start - size :] + self.flat[:start]
+
+    @cached_property
+    def lines(self) -> list[str]:
+        return f"{self.block}\n{self._following}".split("\n")
+
+    @cached_property
+    def _ends(self) -> list[int]:
+        return list(accumulate(map(len, _flat_lines(f"{self.block}\n{self._following}").split(b"\n"))))
+
+    def line_start(self, number: int) -> int:
+        return self._ends[number - 1] if number else 0
+
+    def line_at(self, position: int) -> int:
+        return bisect_right(self._ends, position)
 
     def quote(self, start: int, end: int) -> tuple[str, ...]:
         """The lines that `flat[start:end]` came from."""
-        ends = list(accumulate(map(len, _flat_lines(self._text).split(b"\n"))))
-        first, last = bisect_right(ends, start), bisect_right(ends, end - 1)
-        lines = self._text.split("\n")[first : last + 1]
+        first = self.line_at(start)
+        lines = self.lines[first : self.line_at(end - 1) + 1]
         if len(line := lines[0]) > _QUOTE_CHARS:
-            skipped = start - (ends[first - 1] if first else 0)
+            skipped = start - self.line_start(first)
             column = bisect_right(range(len(line)), skipped, key=lambda stop: len(flatten(line[:stop])))
             lines[0] = line[max(0, column - _QUOTE_CHARS // 6) :]
         return tuple(line[:_QUOTE_CHARS].strip() for line in lines if line.strip())[:_QUOTE_LINES]
 
 
 def passages(lines: Iterable[str]) -> Iterator[Passage]:
-    offset = 0
-    for block, following in pairwise(chain(map(_plain, _blocks(lines)), [""])):
-        passage = Passage(block, following[:_LOOKAHEAD], offset)
+    offset, preceding = 0, b""
+    for block, following in pairwise(chain(map(plain, _blocks(lines)), [""])):
+        passage = Passage(block, following[:_LOOKAHEAD], offset, preceding)
         offset += passage.size
+        preceding = passage.before(passage.size, LOOKBEHIND)
         yield passage
-
-
-def _plain(block: str) -> str:
-    # Log rotation leaves runs of NUL, and progress bars end their lines with a bare CR.
-    return _COLOUR.sub("", block.replace("\0", "")).replace("\r", "\n")
 
 
 def _blocks(lines: Iterable[str]) -> Iterator[str]:

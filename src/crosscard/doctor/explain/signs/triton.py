@@ -1,0 +1,48 @@
+"""The messages of Triton, and of the compiler that it calls to build its launchers."""
+
+from crosscard.doctor.explain.signs.sign import Clue, Sign, near
+
+_COMPILER = "Install `gcc` and `g++`, or name a compiler in `CC` and `CXX`. `crosscard doctor` tries a kernel."
+_PYTHON = "Install the headers of this Python, such as `python3-dev`. `crosscard doctor` tries a kernel."
+_BUILD = "The Triton that is installed is missing its Intel back end, or does not match torch."
+_REINSTALL = (
+    "Uninstall `triton`, which overwrites the files of `triton-xpu`, and reinstall the `triton-xpu` that torch asks "
+    "for. `crosscard doctor` tries a kernel."
+)
+
+# Compilers print the same for any project.
+_BUILDING = near(r"triton | /tmp\w{1,12}/(?:main|cuda_utils)\.c", 1500, 4000)
+_HEADER = r"\.h(?:pp)? :? (?:nosuchfile|filenotfound)"
+
+SIGNS = (
+    Sign("triton-toolchain", "Failed to find C", r"(?:\+\+)?compiler\.pleasespecify", remedy=_COMPILER),
+    Sign("triton-toolchain", "fatal error:", "python" + _HEADER, where=_BUILDING, remedy=_PYTHON),
+    Sign("triton-toolchain", "fatal error:", r"[\w/]{1,60}" + _HEADER, where=_BUILDING),
+    Sign("triton-toolchain", "Cannot open include file:", where=_BUILDING),
+    Sign("triton-toolchain", "cannot find -l", r"sycl|ze_loader|cuda", where=_BUILDING),
+    Sign("triton-toolchain", "sycl headers not found"),
+    Sign(
+        "triton-toolchain",
+        "returned non-zero exit status",
+        where=near(r"triton/?runtime/?build\.py | compile_module_from_src | __triton_launcher | spirv_utils"),
+        aftermath=True,
+    ),
+    Sign("triton-toolchain", "No such file or directory:", r"(?:[\w/]{0,60}/)?(?:ocloc|icpx|g\+\+)", where=_BUILDING),
+    Sign("triton-toolchain", "cannot import name intel from triton", cause=_BUILD, remedy=_REINSTALL),
+    Sign(
+        "triton-toolchain",
+        "No module named triton.",
+        r"(?:backends|_c\.libtriton)\.intel",
+        cause=_BUILD,
+        remedy=_REINSTALL,
+    ),
+    *(
+        Sign("triton-toolchain", phrase, then, needs=Clue.INTEL, aftermath=True, cause=_BUILD, remedy=_REINSTALL)
+        for phrase, then in (
+            ("active drivers (", r"\[ .{0,200}? thereshouldonlybeone"),
+            ("compatible backends for target (xpu)", ""),
+            ("Cannot find backend for xpu", ""),
+            ("Cannot find a working triton installation", ""),
+        )
+    ),
+)
