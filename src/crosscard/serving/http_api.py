@@ -1,6 +1,7 @@
 """A server's JSON routes, with each way that a request can fail turned into crosscard's errors."""
 
 import socket
+import ssl
 import threading
 import time
 from collections.abc import Iterator
@@ -8,12 +9,14 @@ from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import msgspec
+from urllib3.util import wait_for_read
 
 from crosscard import http_client
 from crosscard.errors import CrosscardError, DeadlineError, PeerLostError, ProtocolError, UsageError
 from crosscard.text import printable
 
 _POLL_SECONDS = 0.25
+_PROMPT_SECONDS = 0.05
 _WATCH_SECONDS = 1.0
 
 
@@ -74,6 +77,10 @@ class HttpApi:
     @contextmanager
     def _watching(self, waiting: socket.socket) -> Iterator[None]:
         """End a wait on `waiting` if the server stops being healthy. It may never answer for an engine that died."""
+        # A prompt answer is spared the cost of a thread. Under TLS, what is there to read may not be the answer.
+        if not isinstance(waiting, ssl.SSLSocket) and wait_for_read(waiting, _PROMPT_SECONDS):
+            yield
+            return
         answered = threading.Event()
 
         def watch() -> None:
