@@ -18,11 +18,11 @@ SMALL = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4,
 class Job:
     """A generated model, its trainer's copy, and the way to serve it."""
 
-    def __init__(self, folder, kind, *flags, dtype=torch.float32, **settings):
+    def __init__(self, folder, kind, *flags, **settings):
         card = torch.accelerator.current_accelerator()
         with torch.device(card):
             self.path = models.save_tiny(kind, folder / "model", **settings)
-        self.model = models.load(self.path, dtype).to(card)
+        self.model = models.load(self.path, settings.get("dtype", torch.float32)).to(card)
         self.trained = folder / "trained"
         flags = (*BACKEND, *PROBE, "--dtype", "bfloat16", "--skip-tokenizer-init", *flags)
         self.serve = lambda: Served(self.path, folder, *flags, on_card=True)
@@ -57,7 +57,7 @@ def assert_ten_deltas_equal_a_restart(job):
 
 
 def test_a_1_5b_model(tmp_path):
-    assert_ten_deltas_equal_a_restart(Job(tmp_path, "qwen", dtype=torch.bfloat16, **models.QWEN_1_5B))
+    assert_ten_deltas_equal_a_restart(Job(tmp_path, "qwen", **models.QWEN_1_5B))
 
 
 def test_a_mixture_of_experts(tmp_path):
