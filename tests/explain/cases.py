@@ -71,6 +71,9 @@ _SPELLINGS = {
         "torch.OutOfMemoryError: HIP out of memory. Tried to allocate 2.00 GiB.",
         "ValueError: Cannot auto-fit max_model_len: not enough GPU memory available to serve even a single token.",
         "RuntimeError: Not enough memory. Please try to increase --mem-fraction-static.",
+        "cuMemCreate failed: CUDA_ERROR_OUT_OF_MEMORY",
+        "torch.OutOfMemoryError: Allocation on device 0 would exceed allowed memory. (out of memory)",
+        'devices: 2\n  File "xpu_worker.py", line 9, in profile_run\n' + BARE_OOM,
     ],
     "single-alloc-limit": [
         oom("4.00 GiB", total="15.11 GiB", free="15.11 GiB", held="1024 bytes"),
@@ -171,6 +174,10 @@ _SPELLINGS = {
         "RuntimeError: Device pool initialization failed, you might not have an XPU device.",
         "RuntimeError: The device index is out of range. It must be in [0, 0), but got 0.",
         "RuntimeError: device is out of range, device is 0, total number of device is 0.",
+        "ZE_LOADER_DEBUG_TRACE:0 Drivers Discovered",
+        ON_INTEL + "clGetPlatformIDs: CL_PLATFORM_NOT_FOUND_KHR",
+        "$ xpu-smi discovery\nNo device discovered",
+        "torch.xpu.is_available(): False",
     ],
     "ccl-ipc-exchange": [
         PIDFD + "^C\nKeyboardInterrupt",
@@ -217,6 +224,7 @@ _SPELLINGS = {
         STARTING + "Application startup complete.\n" + IN_LOADER + "KeyError: 'layers.0.mlp.experts.w13_scale'",
         "ValueError: There is no module or parameter named 'base_model' in Qwen2ForCausalLM",
         "crosscard sync failed: The server's Qwen2 cannot load 'a.weight' of shape (2, 2) (KeyError: 'a.weight').",
+        SYNCING + "ValueError: Following weights were not initialized from checkpoint: {'lm_head.weight'}",
     ],
     "false-zero-free": [
         ZERO_FREE.format("xpu:1 "),
@@ -283,6 +291,8 @@ _SPELLINGS = {
         ON_INTEL + "ValueError: Cannot find backend for xpu",
         ON_INTEL + "torch._inductor.exc.TritonMissing: Cannot find a working triton installation.",
         "Every sync will be dense, as the sender's Triton kernels do not work on xpu:0 (they disagree).",
+        "gcc: fatal error: cannot execute 'cc1plus': execvp: No such file or directory\n" + IN_TRITON,
+        ON_INTEL + "ImportError: cannot import name 'triton_key' from 'triton.compiler.compiler'",
     ],
     "sync-needs-cuda": [
         "  File vllm_client.py, line 9, in init_communicator\nAssertionError: Torch not compiled with CUDA enabled",
@@ -376,6 +386,8 @@ _NO_FINDING = [
     "xe 0000:03:00.0: Your graphics device 56a0 is not officially supported\n[drm] Initialized i915 1.6.0",
     "usb 1-2: reset started\nRIP: 0010:0x70000001",
     "'a.weight' failed the checksum, and had to be sent again.",
+    "devices: 2\n" + STARTING + BARE_OOM,
+    "found at least two devices, xpu:0 and cpu!\n" + BARE_OOM,
 ]
 _CHAINS = [
     (NO_XPU + "ONEAPI_DEVICE_SELECTOR parsing error. Device must be specified.", ["bad-selector", "no-device"]),

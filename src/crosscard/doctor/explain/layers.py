@@ -99,9 +99,9 @@ _LAYERS = tuple(
         ),
         (
             "Intel runtime",
-            r"result_error_ | pi_error_ | urerror | urbackend | nativeapi | level_?zero | sycl | libze_",
-            "Run it again with `SYCL_UR_TRACE=2` to see the call that fails, and look for a reset with `sudo dmesg | "
-            "crosscard explain`.",
+            r"result_error_ | pi_error_ | urerror | urbackend | nativeapi | openclerror | level_?zero | sycl | libze_",
+            "`crosscard doctor` tries each card alone and with the others, as some drivers fail only with two in view. "
+            "Run it again with `SYCL_UR_TRACE=2` to see the call that fails.",
         ),
         (
             "torch.distributed",

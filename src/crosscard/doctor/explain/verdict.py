@@ -88,10 +88,10 @@ class Sightings(Record):
         if "device-lost" in faults and _onset(faults["device-lost"]) < failed:
             return None
         # The false error strikes at the first allocation, and only with two cards in view.
-        if any(seen.first < failed for seen in self.all(Clue.WORK, Clue.ONE_CARD)):
+        if any(seen.first < failed for seen in self.all(Clue.WORK, Clue.LOADED, Clue.ONE_CARD)):
             return "true-oom"
-        # torch's message had figures. If they were lost, they may have shown a full card.
-        return "false-oom" if self._may_be_false_oom() and not self.all(Clue.XPU_OOM) else None
+        # torch's message had figures. If they were lost, they may have shown a full card. A model may not fit.
+        return "false-oom" if self._may_be_false_oom() and not self.all(Clue.XPU_OOM, Clue.LOADING) else None
 
     def _drop_vague(self, faults: Faults) -> None:
         """The runtime reports a lack of resources after a card is lost, and beside errors that say more."""

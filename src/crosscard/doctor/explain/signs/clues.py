@@ -3,6 +3,7 @@
 from crosscard.doctor.explain.signs.sign import Clue, Sign, follows, near, unless
 
 _TASKS = ("broadcast", "reduce", "gather", "sync", "training", "weights")
+_LATER_STEPS = ("profile_run", "determine_available_memory", "execute_model", "training_step", "backward")
 _ENDED = r"\d{0,9}:?(?:is|was)?(?:done|ok|complete|finished|succe|passed|took|verified)"
 _ON_THE_HOST = near(r"loading | fetching | download | map: | examples", 90)
 _COUNT = r"(?:\(\))? (?:[:=]{1,2}|is|->)"
@@ -29,6 +30,9 @@ SIGNS = (
     Sign(Clue.PROGRESS, "exit", r"(?:ed)?(?:with)?(?:code|status)[:=]?0"),
     Sign(Clue.PROGRESS, "tensor(["),
     Sign(Clue.PROGRESS, "epoch", r"[:=]?[1-9]"),
+    *(Sign(Clue.LOADING, phrase) for phrase in ("Starting to load model", "in load_model")),
+    *(Sign(Clue.LOADED, f"in {function}") for function in _LATER_STEPS),
+    Sign(Clue.LOADED, "Loading safetensors checkpoint shards"),
     *(Sign(Clue.IDLE, phrase) for phrase in ("CCL_WARN", "GET /health", "Running: 0 reqs", "?it/s", "waiting for")),
     Sign(Clue.STALL, "KeyboardInterrupt"),
     Sign(Clue.STALL, "^C"),
@@ -57,7 +61,11 @@ SIGNS = (
     Sign(Clue.SEVERAL_CARDS, "ZE_AFFINITY_MASK=", r"\d,\d"),
     Sign(Clue.SEVERAL_CARDS, "count", rf"(?:(?<=device_count)|(?<=devicecount)) {_COUNT} [2-9]"),
     Sign(Clue.SEVERAL_CARDS, "devices", r"(?:visible|found|incontext)?[:=][2-9](?!,)"),
-    Sign(Clue.SEVERAL_CARDS, "devices", where=follows(r"(?:[2-9]|two) (?:sycl|xpu|gpu|level-?zero|visible)?", 12)),
+    Sign(
+        Clue.SEVERAL_CARDS,
+        "devices",
+        where=follows(r"(?:[2-9]|(?<!least)two) (?:sycl|xpu|gpu|level-?zero|visible)?", 20),
+    ),
     Sign(Clue.SEVERAL_CARDS, "gpus", where=follows(r"[2-9]|two", 3)),
     Sign(Clue.BATTLEMAGE, "Arc", r"(?:\(tm\))?(?:pro)?b[5-7]\d"),
     Sign(Clue.FIXED_DRIVER, "driver", r"_?version[:=]?\d\d?\." + _FIXED_BUILD),

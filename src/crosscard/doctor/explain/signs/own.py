@@ -56,6 +56,7 @@ BY_TEXT = (
     _failed(_DEADLINE, "or raise `timeout`"),
     _failed(_PEER_LOST, "The next sync reconnects"),
     _failed(_PEER_LOST, "gave up the sync"),
+    Sign("patch-missing", "crosscard refuses to sync."),
     Sign("bad-usage", "does not use crosscard"),
     Sign(Clue.STALL, "or raise `timeout`"),
 )

@@ -43,6 +43,7 @@ SIGNS = (
     Sign("sync-stale-group", "Weight update group already initialized"),
     Sign("sync-stale-group", "called while a weight update is already active"),
     Sign("sync-name-mismatch", "no module or parameter named", where=_AFTER_START),
+    Sign("sync-name-mismatch", "weights were not initialized from checkpoint", where=_IN_SYNC),
     Sign("sync-name-mismatch", "Attempted to load nested weight", where=_AFTER_START),
     Sign("sync-name-mismatch", "KeyError:", r"\w{1,60}\.[\w.]{1,120}", where=_IN_LOADER),
     Sign("sync-name-mismatch", "KeyError:", r"[\w.]{1,160}?\.(?:weight|bias)", where=_IN_SYNC),

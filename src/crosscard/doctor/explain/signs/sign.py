@@ -21,6 +21,10 @@ class Clue(Enum):
     """The cards have computed something."""
     PROGRESS = auto()
     """Something ended well, perhaps with no card's help."""
+    LOADING = auto()
+    """A server has begun to put a model on its cards, which may not hold it."""
+    LOADED = auto()
+    """A step that comes after the first allocations."""
     IDLE = auto()
     """What a process prints while it waits."""
     STALL = auto()

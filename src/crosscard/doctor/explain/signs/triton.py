@@ -12,6 +12,7 @@ _REINSTALL = (
 
 # Compilers print the same for any project.
 _BUILDING = near(r"triton | /tmp\w{1,12}/(?:main|cuda_utils)\.c", 1500, 4000)
+_HELPER = near(r"triton/?(?:runtime/?build|compiler)\.py | compile_module_from_src | __triton_launcher | spirv_utils")
 _HEADER = r"\.h(?:pp)? :? (?:nosuchfile|filenotfound)"
 
 SIGNS = (
@@ -20,15 +21,24 @@ SIGNS = (
     Sign("triton-toolchain", "fatal error:", r"[\w/]{1,60}" + _HEADER, where=_BUILDING),
     Sign("triton-toolchain", "Cannot open include file:", where=_BUILDING),
     Sign("triton-toolchain", "cannot find -l", r"sycl|ze_loader|cuda", where=_BUILDING),
+    Sign("triton-toolchain", "cannot execute cc1plus", where=_BUILDING, remedy=_COMPILER),
+    Sign("triton-toolchain", "cannot import name intel from triton", cause=_BUILD, remedy=_REINSTALL),
     Sign("triton-toolchain", "sycl headers not found"),
     Sign(
         "triton-toolchain",
         "returned non-zero exit status",
-        where=near(r"triton/?runtime/?build\.py | compile_module_from_src | __triton_launcher | spirv_utils"),
+        where=_HELPER,
         aftermath=True,
     ),
     Sign("triton-toolchain", "No such file or directory:", r"(?:[\w/]{0,60}/)?(?:ocloc|icpx|g\+\+)", where=_BUILDING),
-    Sign("triton-toolchain", "cannot import name intel from triton", cause=_BUILD, remedy=_REINSTALL),
+    Sign(
+        "triton-toolchain",
+        "cannot import name",
+        r"\w{1,60}?fromtriton[.(]",
+        needs=Clue.INTEL,
+        cause=_BUILD,
+        remedy=_REINSTALL,
+    ),
     Sign(
         "triton-toolchain",
         "No module named triton.",
