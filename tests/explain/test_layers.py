@@ -33,6 +33,8 @@ def unexplained(*texts):
         ("kernel driver", "", XE + "*ERROR* GT0: GuC mmio request 0x4509: failure 0x306"),
         ("oneDNN", "", "RuntimeError: could not create an engine"),
         ("Intel runtime", MASK, UNKNOWN),
+        ("Intel runtime", "", "zeModuleCreate returned 0x70000004"),
+        ("weight loader", '.../vllm/layers/linear.py", line 9, in weight_loader\n', "AssertionError"),
         ("torch.distributed", "", "torch.distributed.DistStoreError: Timed out after 301 seconds"),
         ("CUDA", "", "RuntimeError: CUDA error: device-side assert triggered"),
         ("Python packages", "", "ModuleNotFoundError: No module named 'peft'"),

@@ -45,7 +45,7 @@ CATALOGUE = {
     ),
     "driver-hang": Entry(
         "The driver did not answer before the probe's deadline.",
-        "Look for a stuck or reset card with `sudo dmesg | crosscard explain -`. Stop whatever else uses the card, "
+        "Look for a stuck or reset card with `sudo dmesg | crosscard explain`. Stop whatever else uses the card, "
         "reboot if it stays stuck, and run `crosscard doctor` again.",
     ),
     "driver-crash": Entry(
@@ -90,7 +90,7 @@ CATALOGUE = {
         "that is too large; otherwise host RAM, or a kernel that asks for more than the card has.",
         "Watch `xpu-smi stats -d 0` and `free -h` during a run. If the card fills, lower the batch size, "
         "`--gpu-memory-utilization` or `--max-model-len`. If host RAM fills, or neither does, run `crosscard doctor` "
-        "and `sudo dmesg | crosscard explain -`.",
+        "and `sudo dmesg | crosscard explain`.",
     ),
     "host-ram-mirror": Entry(
         "Host RAM fills in step with card memory. Compute runtime 26.09 and later can pin a host copy of each "

@@ -13,17 +13,19 @@ _ERROR = re.compile(
       | [Ff]atal\ (?:Python\ )?error | Native\ API\ failed | error\ while\ loading\ shared | [Oo]ut\ of\ memory
       | Segmentation\ fault | Bus\ error | Illegal\ instruction | \bKilled\b | segfault\ at | \b[Tt]imed\ out
       | KeyboardInterrupt | died\ unexpectedly | failed\ \(exitcode | Aborted\ \(core | ended\ by\ signal
-      | \bERROR\b""",
+      | \bze[A-Z]\w{1,60}.{0,120}?\b0x7[08]0[0-2]00[\da-f]{2}\b | \bERROR\b""",
     re.VERBOSE,
 )
 # Each of those has one of these, which are far quicker to look for.
 _MARKS = (
     *("rror", "ERROR", "Exception", "Missing", "OutOfRes", "what()", "API failed", "NCCL WARN", "of memory", "Killed"),
+    *("0x700", "0x780"),
     *("n fault", "segfault", "Illegal", "imed out", "Interrupt", "died", "exitcode", "Aborted (", "by signal"),
 )
 # What supervisors say when something else has failed. These are quoted only if there is nothing better.
 _ECHO = re.compile(
     r"See root cause above|See stack trace|ChildFailedError|EngineDeadError|RayTaskError|Executor failed|Aborted"
+    r"|EngineCore encountered"
     r"|WorkerProc initialization failed|died unexpectedly|failed \(exitcode|KeyboardInterrupt|ended by signal"
 )
 _HARMLESS = re.compile(r"Warning\b|WARNING|\bINFO\b|\bDEBUG\b|CCL_WARN")
@@ -45,13 +47,13 @@ _LAYERS = tuple(
         ("shared memory", r"buserror | exitcode:-7", "`df -h /dev/shm` shows whether it is full. Docker gives 64 MB."),
         (
             "dynamic loader",
-            r"cannotopensharedobject | undefinedsymbol | notfound\(requiredby | dllloadfailed",
+            r"cannotopensharedobject | undefinedsymbol | notfound\(requiredby | dllloadfailed | \.dlloroneof",
             "Run it again with `LD_DEBUG=libs` to see which libraries are found, and where. `pip check` finds "
             "packages built for another torch.",
         ),
         (
             "card memory",
-            r"xpuoutofmemory | out_of_device_memory | outofdevicememory",
+            r"xpuoutofmemory | out_of_device_memory | outofdevicememory | 0x70000003",
             "The log does not show whether the card was full. Watch `xpu-smi stats -d 0` during a run. `crosscard "
             "doctor` tests for the false out-of-memory error.",
         ),
@@ -99,13 +101,15 @@ _LAYERS = tuple(
         ),
         (
             "Intel runtime",
-            r"result_error_ | pi_error_ | urerror | urbackend | nativeapi | openclerror | level_?zero | sycl | libze_",
+            r"result_error_ | pi_error_ | urerror | urbackend | nativeapi | openclerror | level_?zero | sycl | libze_"
+            r"| backendcompilerfailedbuild | undefinedreferenceto__ | 0x7[08]0[0-2]00",
             "`crosscard doctor` tries each card alone and with the others, as some drivers fail only with two in view. "
             "Run it again with `SYCL_UR_TRACE=2` to see the call that fails.",
         ),
         (
             "torch.distributed",
-            r"c10d | dist(?:store|network|backend)error | tcpstore | gloo | torch/distributed/(?!elastic|run|launch)",
+            r"c10d | dist(?:store|network|backend)error | tcpstore | gloo"
+            r"| torch[/.]distributed(?![/.](?:elastic|run|launch))",
             "Another rank has often failed first: pass every rank's log to `crosscard explain`. Then run it again with "
             "`TORCH_DISTRIBUTED_DEBUG=DETAIL`.",
         ),
@@ -139,7 +143,7 @@ _SCRIPT = (
     "the program",
     "The error does not come from a layer that crosscard knows. To rule the host out, run `crosscard doctor`.",
 )
-_FRAME = re.compile(rb"file(?=[\w:./<-]{1,300},line\d)")
+_FRAME = re.compile(rb"(?:file|\.\.\.)(?=[\w:./<+-]{1,300}(?:,line|\.py:)\d)")
 
 
 class Unexplained(msgspec.Struct, frozen=True):
