@@ -59,6 +59,8 @@ FORMS = {
     "box": boxed,
     "ascii box": lambda text: boxed(text).replace("│", "|"),
     "ray": each_line("(Actor pid=8) {} [repeated 3x across cluster]".format),
+    "srun": lambda text: each_line(" 12: {}".format)(boxed(text)),
+    "pdsh": lambda text: each_line("gpu-node-3: {}".format)(logged_by_rich(text)),
     "unknown launcher": each_line("job 7 on gpu-node @ {} << host=a task 3".format),
 }
 
@@ -74,6 +76,11 @@ def test_figures_survive_wrapping_under_an_unknown_launcher(frame, text, expecte
     for width in range(46, 200, 3):
         pieces = textwrap.wrap(text, width)
         assert ids("\n".join(frame.format(piece, 8 + n) for n, piece in enumerate(pieces))) == [expected], width
+
+
+def test_an_unclosed_record_is_read_once():
+    """Trying again from each brace would take hours, and meet the suite's time limit."""
+    assert ids('{"a' * 1_000_000 + FULL) == ["true-oom"]
 
 
 def test_a_full_card_is_never_called_false_whatever_is_lost():

@@ -9,7 +9,7 @@ import msgspec
 
 # Where Docker, journald, cloud collectors and Python's JSON loggers keep the text.
 _TEXT_KEYS = re.compile(r"(?i)log|m(?:essage|sg)|text(?:payload)?|line|body|event|err(?:or)?|exc.*|stack.*|traceback")
-_RECORD = re.compile(r'\{ ?"[^\n]*\}')
+_RECORD = re.compile(r'\{ ?"[^\n]*')
 # An escape, or any of the ways in which one gets written out as text. Pasting often drops it and leaves the rest.
 _ESCAPE = r"(?:\x1b|\\{1,4}(?:u001[bB]|x1[bB]|033|e)|\^\[|\#033|&\#27;|<0x1[bB]>|<?ESC>?|[\u241b\ufffd\u2190])"
 _COLOUR = re.compile(rf"{_ESCAPE}\[[0-9;?]{{0,40}}[A-Za-z]|\[\d{{1,3}}(?:;\d{{1,3}}){{0,12}}m(?!(?:s|in)?\])")
@@ -20,6 +20,9 @@ _WRITTEN_BREAK = re.compile(r"\\[nr](?![a-z][\w.-]{0,40}\\[a-mo-qs-z_])|#012")  
 _RAY_SUFFIX = re.compile(r"\[repeated \d{1,9}x across cluster\](?: \(Ray deduplicates[^\n]{0,400})?")
 _SOURCE_SUFFIX = re.compile(r"(?m) [\w-]{1,60}\.py:\d{1,6} *$")
 _MAY_HAVE_SOURCE = re.compile(r"(?m)\.py:\d{1,6} *$")
+_LABEL_END = re.compile(r"[:|>)\]@](?= )")
+_LABEL_CHARS = 80
+_SAMPLE_LINES = 200
 _NUMBER = re.compile(r"\d+")
 
 
@@ -34,6 +37,19 @@ def plain(text: str) -> str:
     # Progress bars end their lines with a bare CR.
     text = _RAY_SUFFIX.sub("", text.replace("\r", "\n"))
     return _SOURCE_SUFFIX.sub("", text) if _MAY_HAVE_SOURCE.search(text) else text
+
+
+def shared_prefix(text: str) -> re.Pattern[str] | None:
+    """The label that starts every line of `text`, but for its numbers, as srun and pdsh put one there."""
+    lines = [line for line in text.split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES] if line.strip()]
+    if len(lines) < 2:
+        return None
+    for end in reversed([mark.end() for mark in _LABEL_END.finditer(lines[0], 0, _LABEL_CHARS)]):
+        parts = _NUMBER.split(lines[0][:end].strip())
+        prefix = re.compile(r"(?m)^ *" + r" *\d{1,20}".join(re.escape(part.rstrip()) for part in parts) + " ")
+        if all(prefix.match(line + " ") for line in lines):
+            return prefix
+    return None
 
 
 def unframe(lines: Sequence[str]) -> str:
@@ -51,8 +67,9 @@ def _shared(first: list[str], second: list[str]) -> int:
 
 
 def _unwrap(record: re.Match[str]) -> str:
+    fields = record[0][: record[0].rfind("}") + 1]
     try:
-        return "\n".join(_texts(msgspec.json.decode(record[0]), wanted=False)).removesuffix("\n") or record[0]
+        return "\n".join(_texts(msgspec.json.decode(fields), wanted=False)).removesuffix("\n") or record[0]
     except (ValueError, RecursionError):
         return record[0]
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import accumulate, chain, pairwise
 
-from crosscard.doctor.explain.decoration import plain
+from crosscard.doctor.explain.decoration import plain, shared_prefix
 
 BLOCK = 1 << 18
 _LOOKAHEAD = 1 << 13  # Holds the longest message, wrapped narrowly with a prefix on each piece.
@@ -36,6 +36,7 @@ _PREFIXES = re.compile(
     ){1,8}""",
     re.VERBOSE,
 )
+_NAMES_A_LAYER = re.compile(rb"ccl|drm|error|ze_|[\da-f]{4}:[\da-f]{2}:[\da-f]{2}\.\d")
 
 
 def flatten(text: str) -> bytes:
@@ -91,11 +92,21 @@ class Passage:
 
 def passages(lines: Iterable[str]) -> Iterator[Passage]:
     offset, preceding = 0, b""
-    for block, following in pairwise(chain(map(plain, _blocks(lines)), [""])):
+    for block, following in pairwise(chain(map(_plain, _blocks(lines)), [""])):
         passage = Passage(block, following[:_LOOKAHEAD], offset, preceding)
         offset += passage.size
         preceding = passage.before(passage.size, LOOKBEHIND)
         yield passage
+
+
+def _plain(block: str) -> str:
+    text = plain(block)
+    prefix = shared_prefix(text)
+    first = prefix.search(text) if prefix else None
+    # The first line keeps the label, in case it is a message's own start. So do all, where it is known or has meaning.
+    if prefix is None or first is None or not (label := flatten(first[0] + "x")[:-1]) or _NAMES_A_LAYER.search(label):
+        return text
+    return text[: first.end()] + prefix.sub("", text[first.end() :])
 
 
 def _blocks(lines: Iterable[str]) -> Iterator[str]:
