@@ -1,7 +1,7 @@
 """vLLM's own ways of loading weights into a running model."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib.util import find_spec
 from typing import Any
 
@@ -101,25 +101,48 @@ class LayerwiseLoader(_Loader):
 class InPlaceLoader(_Loader):
     """For a vLLM with no layerwise reload, such as 0.14: loads into the live weights and processes them again."""
 
-    def as_created(self) -> nullcontext[None]:
+    def as_created(self) -> AbstractContextManager[None]:
         if quantization := self._config.model_config.quantization:
             raise UsageError(
                 f"This vLLM cannot reload a model quantised with {quantization}. "
-                "Serve it unquantised, or use vLLM 0.22 or later."
+                "Serve it unquantised, or use vLLM 0.21 or later."
             )
-        return nullcontext()
+        return _ipex_experts_as_created(self._model)
 
     def reload(self, tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
         from vllm.model_executor.model_loader.utils import process_weights_after_loading
 
         before = {name: parameter.data for name, parameter in self._model.named_parameters()}
         with self._reloading():
-            self._model.load_weights(tensors)  # type: ignore[operator]
-            process_weights_after_loading(self._model, self._config.model_config, self._device)
+            with _ipex_experts_as_created(self._model):
+                self._model.load_weights(tensors)  # type: ignore[operator]
+                process_weights_after_loading(self._model, self._config.model_config, self._device)
             for name, parameter in self._model.named_parameters():
                 old = before.get(name)
                 if old is not None and old.data_ptr() != parameter.data_ptr() and old.shape == parameter.shape:
                     parameter.data = old.copy_(parameter.data)  # captured graphs hold the old address
+
+
+@contextmanager
+def _ipex_experts_as_created(model: torch.nn.Module) -> Iterator[None]:
+    """Show the loader the experts that IPEX has transposed, through views of the memory that its kernel reads.
+
+    The kernel is put back on exit, since a new one would transpose them a second time.
+    """
+    layers: list[Any] = [layer for layer in model.modules() if hasattr(layer, "ipex_fusion")]
+    # IPEX transposes on the first forward pass. Either weight can be square, but not both.
+    layers = [layer for layer in layers if {layer.w13_weight.shape[2], layer.w2_weight.shape[1]} != {layer.hidden_size}]
+    kernels = [layer.ipex_fusion for layer in layers]
+    held = [(weight, weight.data) for layer in layers for weight in (layer.w13_weight, layer.w2_weight)]
+    for weight, data in held:
+        weight.data = data.transpose(1, 2)
+    try:
+        yield
+    finally:
+        for weight, data in held:
+            weight.data = data
+        for layer, kernel in zip(layers, kernels, strict=True):
+            layer.ipex_fusion = kernel
 
 
 def loader_for(model: torch.nn.Module, config: Any, device: torch.device) -> LayerwiseLoader | InPlaceLoader:
