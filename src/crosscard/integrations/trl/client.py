@@ -3,7 +3,8 @@
 import atexit
 import functools
 import inspect
-from collections import deque
+import logging
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -20,6 +21,8 @@ from crosscard.serving.addresses import server_urls
 from crosscard.serving.control import MAX_TIMEOUT, PauseMode
 from crosscard.sync.format.manifest import TensorSpec
 from crosscard.sync.report import Report
+
+logger = logging.getLogger("crosscard")
 
 _LEAST_TIMEOUT = 60.0
 
@@ -78,14 +81,22 @@ class ServerConnection:
 class AsyncWeightTransfer:
     """Stands in for the `WeightTransferClient` of TRL's asynchronous trainers, which pause the server themselves."""
 
-    def __init__(self, vllm_client: Any, weight_update_info: dict[str, Any], *_: Any, **__: Any) -> None:
+    def __init__(self, vllm_client: Any, weight_update_info: dict[str, Any], *_: Any, **options: Any) -> None:
         self._client = vllm_client
         info = weight_update_info
         self._manifest = list(zip(info["names"], info["dtype_names"], info["shapes"], strict=True))
+        self._dtype = options.get("compute_dtype") or Counter(info["dtype_names"]).most_common(1)[0][0]
         self._connection: ServerConnection | None = None
 
     def init_weight_transfer(self) -> None:
         self._client.wait_for_server_ready()
+        if (served := self._client.get_dtype().removeprefix("torch.")) != self._dtype:
+            logger.warning(
+                "The trainer computes in %s and the server in %s, which biases the importance ratio. Where the card "
+                "allows it, make the server's --dtype and the trainer's agree.",
+                self._dtype,
+                served,
+            )
         timeout = getattr(self._client, "timeout", None) or self._client.server_timeout
         self._connection = ServerConnection(self._client.server_url, timeout, pause=None)
 
