@@ -44,7 +44,7 @@ PATCHES = {
         "vllm",
         ("vllm.v1.engine.core",),
         ("EngineCore.resume_scheduler", "EngineCore.collective_rpc"),
-        "A server whose weights are incomplete must stay paused, whoever resumes it.",
+        "A server whose weights are incomplete, or whose memory sleeps, must stay paused, whoever resumes it.",
         "0.21 to 0.35",
         "refuse",
     ),

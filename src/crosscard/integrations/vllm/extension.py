@@ -12,7 +12,7 @@ from crosscard.integrations.vllm.worker import VLLMReceiver
 
 
 class WorkerExtension:
-    """For `--worker-extension-cls`, where vLLM has no weight-transfer API."""
+    """For `--worker-extension-cls`, where vLLM takes no plugin's weight-transfer backend."""
 
     def crosscard_status(self) -> dict[str, Any]:
         return VLLMReceiver.of(self).answer()

@@ -109,7 +109,7 @@ class VLLMControl:
     def _no_plugin(self, detail: str) -> str:
         return (
             f"The server at {self.url} does not use crosscard ({detail}). Install crosscard beside vLLM, and start it "
-            f"""with --weight-transfer-config '{{"backend": "crosscard"}}', or, where vLLM lacks that flag, with """
+            f"""with --weight-transfer-config '{{"backend": "crosscard"}}', or, before vLLM 0.22, with """
             f"--worker-extension-cls {_EXTENSION}."
         )
 

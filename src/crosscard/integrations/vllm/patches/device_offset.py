@@ -81,7 +81,7 @@ def _require_index(index: int, count: int) -> None:
     remedy = "Lower it, or use fewer workers"
     if mask := os.environ.get("ZE_AFFINITY_MASK"):
         remedy += (
-            f". It counts within ZE_AFFINITY_MASK={mask}. Older vLLM, such as 0.14, sets that mask itself for each "
+            f". It counts within ZE_AFFINITY_MASK={mask}. Older vLLM, up to 0.21, sets that mask itself for each "
             "data-parallel engine; there, drop the offset and give the server a mask"
         )
     raise _refusal(count, f"puts a worker on xpu:{index}, which is out of range. {remedy}")

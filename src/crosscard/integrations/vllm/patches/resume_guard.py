@@ -1,4 +1,7 @@
-"""Keeps a server with incomplete weights paused, whoever asks it to resume. `/wake_up` would, as would `/resume`."""
+"""Keeps a server paused while its weights are incomplete or its memory sleeps, whoever asks it to resume.
+
+`/resume` checks neither. In older releases, such as 0.21, nor does a `/wake_up` of the weights alone.
+"""
 
 import functools
 import logging
@@ -29,7 +32,8 @@ def _patch_core(module: ModuleType) -> None:
 
     @functools.wraps(resume)
     def resume_scheduler(core: Any) -> None:
-        if not uses_crosscard(core.vllm_config) or _whole(core.collective_rpc("crosscard_status")):
+        statuses = core.collective_rpc("crosscard_status") if uses_crosscard(core.vllm_config) else []
+        if _whole(statuses) and _awake(statuses):
             resume(core)
 
     module.EngineCore.resume_scheduler = resume_scheduler
@@ -46,6 +50,13 @@ def _patch_front_end(module: ModuleType) -> None:
             await resume(engine)
 
     module.AsyncLLM.resume_generation = resume_generation
+
+
+def _awake(statuses: Iterable[Mapping[str, Any]]) -> bool:
+    """For an engine alone: waking the last of its memory resumes it, whereas a front end would stay paused."""
+    if asleep := sorted({tag for status in statuses for tag in status["asleep"]}):
+        logger.info("crosscard keeps the server paused until /wake_up has woken its %s", " and ".join(asleep))
+    return not asleep
 
 
 def _whole(statuses: Iterable[Mapping[str, Any]]) -> bool:

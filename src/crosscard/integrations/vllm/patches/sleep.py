@@ -18,6 +18,7 @@ def install() -> None:
 def _patch(module: ModuleType) -> None:
     module.WorkerWrapperBase.sleep = _sleep
     module.WorkerWrapperBase.wake_up = _wake_up
+    module.WorkerWrapperBase.discard = _discard
 
 
 def _sleep(wrapper: Any, level: int = 1, **options: Any) -> Any:
@@ -26,6 +27,15 @@ def _sleep(wrapper: Any, level: int = 1, **options: Any) -> Any:
     if level > 1:  # the weights are discarded, so the next version must come whole
         receiver.close()
     return wrapper.worker.sleep(level, **options)
+
+
+def _discard(wrapper: Any, tags: tuple[str, ...], **options: Any) -> Any:
+    """What `/release_kv_cache_memory` calls. Even after a failure, vLLM takes the memory to be asleep."""
+    receiver = VLLMReceiver.of(wrapper.worker)
+    receiver.target.asleep |= set(tags)
+    if "weights" in tags:
+        receiver.close()
+    return wrapper.worker.discard(tags, **options)
 
 
 def _wake_up(wrapper: Any, tags: list[str] | None = None, **options: Any) -> Any:

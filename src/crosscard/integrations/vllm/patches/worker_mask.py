@@ -74,7 +74,7 @@ def _masks_for(arguments: Mapping[str, Any]) -> dict[str, str]:
 def _patch_spawner(module: Any) -> None:
     module.get_mp_context = _MaskingContext
     if hasattr(module, "set_device_control_env_var"):
-        # vLLM 0.14 cuts each engine's mask from the front end's, which here holds a single card.
+        # Up to 0.21, vLLM cuts each engine's mask from the front end's, which here holds a single card.
         module.set_device_control_env_var = lambda *_: contextlib.nullcontext()
 
 
