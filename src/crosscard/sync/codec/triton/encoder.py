@@ -11,6 +11,7 @@ import torch
 from crosscard.sync.codec.interface import Encoder, Job, Sink, Tally
 from crosscard.sync.codec.tensor_bytes import is_plain, stage
 from crosscard.sync.codec.triton import kernels
+from crosscard.sync.codec.triton.launch import settings_for
 from crosscard.sync.codec.triton.totals import CardTotals
 from crosscard.sync.control.messages import Frame
 from crosscard.sync.device import Device, Event, reached
@@ -54,6 +55,7 @@ class FusedEncoder(Encoder):
 
     def __init__(self, image: Image, device: Device) -> None:
         super().__init__(image, device)
+        self._warps = settings_for(device.where)
         self._owners = device.table(np.repeat(np.arange(len(image.entries), dtype=np.int32), np.diff(image.starts)))
         self._entries = self._entry_table([0] * len(image.entries))
         self._totals = CardTotals(image.starts, device)
@@ -181,7 +183,7 @@ class FusedEncoder(Encoder):
         counter, count = next(self._counters)
         counter.zero_()
         arguments = self._arguments(span, sink, job, slot)
-        kernels.encode[(span.blocks,)](*arguments, counter, capacity, int(job.xor))
+        kernels.encode[(span.blocks,)](*arguments, counter, capacity, int(job.xor), num_warps=self._warps.encode)
         with self.device.side_stream(self.device.record_event(), "counts"):
             count.copy_(counter, non_blocking=True)
             self._launches.append(_Launch(span, slot, capacity, count, self.device.record_event()))
@@ -209,7 +211,8 @@ class FusedEncoder(Encoder):
     def _send_dense(self, span: _Span, sink: Sink, job: Job) -> None:
         for part in span.cut(SLOT_BLOCKS):
             slot = sink.acquire()
-            kernels.gather[(part.blocks,)](*self._arguments(part, sink, job, slot), int(job.baseline is not None))
+            arguments = *self._arguments(part, sink, job, slot), int(job.baseline is not None)
+            kernels.gather[(part.blocks,)](*arguments, num_warps=self._warps.gather)
             sink.ship(Frame(slot, "dense", part.first, part.blocks, part.blocks * BLOCK), self.device.record_event())
 
     def _arguments(self, span: _Span, sink: Sink, job: Job, slot: int) -> tuple[torch.Tensor | int, ...]:

@@ -11,6 +11,7 @@ import triton.language as tl
 from crosscard.sync.codec.interface import Writer
 from crosscard.sync.codec.placed import Placed, holding_of, sum_bounds
 from crosscard.sync.codec.triton import kernels
+from crosscard.sync.codec.triton.launch import settings_for
 from crosscard.sync.codec.triton.totals import CardTotals
 from crosscard.sync.control.messages import Frame
 from crosscard.sync.device import Device, Event
@@ -45,9 +46,11 @@ class _Table:
 
     def __init__(self, kind: _Kind, regions: Sequence[tuple[Placed, int]], device: Device) -> None:
         shape = {"DIMS": kind.dims, "INDEX": tl.int64 if kind.wide else tl.int32}
+        settings = settings_for(device.where)
         # The launch options of the kernels that cover whole blocks, and of the one that writes changes.
-        self.whole_blocks = {**shape, "UNIT": kind.unit, "num_warps": 4 if kind.unit == 4 else 8}
-        self.changes = {**shape, "UNIT": min(kind.unit, 2), "BATCH": _BATCH, "num_warps": 1}
+        self.whole_blocks = {**shape, "UNIT": kind.unit, **settings.for_blocks(kind.unit == 4, kind.wide)}
+        self.changes = {**shape, "UNIT": min(kind.unit, 2), "BATCH": _BATCH}
+        self.changes |= settings.for_changes(kind.wide and kind.dims > 0)
         rows = []
         for placed, first_sum in regions:
             region = placed.region

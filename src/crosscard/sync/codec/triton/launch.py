@@ -1,0 +1,63 @@
+"""How each kind of card launches the kernels.
+
+A program always covers one block, so more warps leave each thread less of it to hold. Intel's settings are the fewest
+warps at which its compiler spills no register: tests/intel checks that, and docs/intel.md has the figures.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+Options = dict[str, int | str]
+
+_WARP = 32
+
+
+class Settings(NamedTuple):
+    """Warps, for each kernel."""
+
+    gather: int
+    encode: int
+    linear: int
+    """`write_dense` and `measure`, over one aligned run."""
+    strided: int
+    """The same two, over any other region."""
+    wide: int
+    """The same two, where the region's offsets need 64 bits."""
+    changes: int
+    """`write_delta`."""
+    wide_changes: int
+    wide_registers: bool = False
+    """Even the most warps spill on a wide region, unless each thread has twice the usual registers."""
+
+    def for_blocks(self, linear: bool, wide: bool) -> Options:
+        if linear or not wide:
+            return {"num_warps": self.linear if linear else self.strided}
+        return {"num_warps": self.wide} | ({"grf_mode": _double_registers()} if self.wide_registers else {})
+
+    def for_changes(self, divides_wide: bool) -> Options:
+        return {"num_warps": self.wide_changes if divides_wide else self.changes}
+
+
+CUDA = Settings(gather=4, encode=4, linear=4, strided=8, wide=8, changes=1, wide_changes=1)
+XE2 = Settings(gather=4, encode=8, linear=4, strided=16, wide=32, changes=1, wide_changes=1)
+"""Battlemage and Ponte Vecchio, whose registers hold 64 bytes."""
+ALCHEMIST = Settings(gather=8, encode=16, linear=8, strided=32, wide=32, changes=2, wide_changes=4, wide_registers=True)
+"""The Arc A series and the integrated GPUs of its time, whose registers hold 32."""
+
+
+def settings_for(where: torch.device) -> Settings:
+    if where.type != "xpu":
+        return CUDA
+    card = torch.xpu.get_device_properties(where)
+    # The narrowest sub-group is one register of 32-bit values. Unlike a name or an id, that holds for later cards too.
+    settings = ALCHEMIST if min(card.sub_group_sizes) == 8 else XE2
+    most = card.max_work_group_size // _WARP  # 16 on some integrated GPUs
+    return settings._replace(strided=min(settings.strided, most), wide=min(settings.wide, most))
+
+
+def _double_registers() -> str:
+    import triton
+
+    release = tuple(map(int, triton.__version__.split(".")[:2]))
+    return "256" if release >= (3, 6) else "large"
