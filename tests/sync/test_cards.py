@@ -32,6 +32,17 @@ def test_where_pinning_is_refused_frames_go_through_buffers(address, card, monke
     assert_same(sent, held)
 
 
+def test_uploads_in_threads_as_on_xpu(address, card, monkeypatch):
+    monkeypatch.setattr(bridge, "_NEED_UPLOADER", (card,))
+    sent, held = ({"w": noise((2 * RING_BYTES,), device=card, seed=seed)} for seed in (0, 1))
+    with Pair(address, held, delta=True) as pair:
+        for mode in "dense", "delta":
+            sent["w"][::50] = 1 + (mode == "delta")
+            report = pair.sync(sent)
+            assert (report.mode, report.repaired, report.paths) == (mode, (), ("shm (pinned to pinned)",))
+            assert_same(sent, held)
+
+
 def test_a_refused_pin_leaves_no_error_for_the_trainer(card):
     if card != "cuda":
         pytest.skip("only CUDA keeps a last error")

@@ -10,12 +10,16 @@ import subprocess
 import sys
 from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from crosscard import UsageError
+from crosscard.sync.codec.triton.launch import XE2, settings_for
+from crosscard.sync.device import Device
 from crosscard.sync.sender import peers
 from crosscard.sync.transport import group, pinning
 from tests.level_zero.hosts import HEADERS, require_headers
@@ -57,11 +61,19 @@ def test_the_xccl_group_is_made_as_torchs_stubs_declare(monkeypatch):
     assert given == {"store": store, "rank": 1, "size": 2}
 
 
-def test_torch_exports_the_group_under_that_name():
-    source = inspect.getsource(dist.distributed_c10d)
-    assert "import ProcessGroupXCCL" in source and '__all__ += ["ProcessGroupXCCL"]' in source
-    assert callable(torch._C._distributed_c10d.Backend.broadcast)
-    assert torch._C._distributed_c10d.BroadcastOptions().rootRank == 0  # the sender
+def test_torch_exports_the_group_under_the_name_that_we_look_for(monkeypatch):
+    """Runs the lines with which torch exports the class, as they would run in a build that has it."""
+    tree = ast.parse(inspect.getsource(dist.distributed_c10d))
+    [export] = [node for node in tree.body if isinstance(node, ast.Try) and "XCCL" in ast.unparse(node)]
+    declared = stub("_distributed_c10d.pyi", "ProcessGroupXCCL").name
+    built = type(declared, (), {"Options": SimpleNamespace, "__init__": lambda *_: None})
+    monkeypatch.setattr(torch._C._distributed_c10d, declared, built, raising=False)
+    names = {"__all__": []}
+    exec(ast.unparse(export), names)
+    assert "from .distributed_c10d import *" in inspect.getsource(dist)
+    for name in names["__all__"]:
+        monkeypatch.setattr(dist, name, names[name], raising=False)
+    assert type(group.make_backend("xccl", dist.HashStore(), 0, "127.0.0.1", timedelta(seconds=5))) is built
 
 
 def test_a_torch_without_xccl_says_so(monkeypatch):
@@ -83,12 +95,49 @@ def test_xccls_own_code_carries_syncs_over_gloo(address, monkeypatch):
             assert_same(weights, held)
 
 
-def test_torch_xpu_has_every_call_that_a_device_makes():
-    source = (Path(group.__file__).parents[1] / "device.py").read_text()
-    calls = set(re.findall(r"_module\.(\w+)", source))
-    assert "mem_get_info" in calls
-    assert [name for name in calls if not hasattr(torch.xpu, name)] == []
-    assert "uuid" in members(stub("__init__.pyi", "_XpuDeviceProperties"))
+def like_stub(name):
+    """A class with the methods that torch's stub declares, each of which checks its arguments against the stub's."""
+    declared = ast.parse(f"class {name}: pass")
+    declared.body[0].body = [node for node in stub("__init__.pyi", name).body if isinstance(node, ast.FunctionDef)]
+    names = {"overload": lambda function: function}
+    exec("from __future__ import annotations\n" + ast.unparse(declared), names)
+    return mock.create_autospec(names[name], instance=True)
+
+
+def test_torch_xpu_takes_every_call_that_a_device_makes(monkeypatch):
+    """Each method runs on `xpu`, over functions that accept only what torch's own do."""
+    for module in torch.xpu, torch.accelerator:
+        for name in module.__all__:
+            if inspect.isfunction(inspect.unwrap(getattr(module, name))):
+                monkeypatch.setattr(module, name, mock.create_autospec(inspect.unwrap(getattr(module, name))))
+    properties = dict.fromkeys(members(stub("__init__.pyi", "_XpuDeviceProperties")).keys() - {None}, 1024)
+    torch.xpu.get_device_properties.return_value = SimpleNamespace(**properties | {"sub_group_sizes": [16, 32]})
+    torch.xpu.device_count.return_value, torch.accelerator.current_device_index.return_value = 2, 1
+    torch.xpu.mem_get_info.return_value = 100, 1000
+    stats = {"allocated_bytes": {"all": {"peak": 7}}, "reserved_bytes": {"all": {"current": 20}}}
+    torch.xpu.memory_stats_as_nested_dict.return_value = stats
+    event, stream = like_stub("Event"), like_stub("Stream")
+    monkeypatch.setattr(torch, "Event", lambda where: event)
+    monkeypatch.setattr(torch, "Stream", lambda where: stream)
+
+    device = Device("xpu")
+    called = mock.Mock(wraps=device)
+    called.current()
+    called.wait_event(called.record_event())
+    assert called.side_stream(event) is stream
+    assert called.memory() == (1000, 120, 7)
+    torch.xpu.mem_get_info.side_effect = RuntimeError
+    assert called.memory() == (1024, 1024, 7)
+    assert called.location().visible == ("1024", "1024")
+    assert settings_for(device.where) == XE2
+    assert [call[0] for call in event.method_calls + stream.method_calls] == ["record", "wait", "wait_event"]
+    methods = {name for name, value in vars(Device).items() if inspect.isfunction(value) and name[0] != "_"}
+    assert methods - {call[0] for call in called.method_calls} == {"empty", "table", "host_empty"}  # plain tensors
+
+    # torch reads its statistics under the same keys.
+    monkeypatch.undo()
+    monkeypatch.setattr(torch.xpu.memory, "memory_stats_as_nested_dict", lambda device: stats)
+    assert (torch.xpu.max_memory_allocated(), torch.xpu.memory_reserved()) == (7, 20)
 
 
 @pytest.fixture(scope="module")

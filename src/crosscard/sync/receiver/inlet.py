@@ -112,7 +112,7 @@ class Inlet:
         elif self._transport.on_card:
             return None
         if not self._transport.shares_ring:  # a shared ring's slot was fetched as it arrived
-            self._bridge.fetch(frame.slot, frame.size)
+            self._bridge.fetch(frame.slot, frame.size, self._consumed[frame.slot])
         return self._bridge.upload(frame.slot, frame.size, self._consumed[frame.slot])
 
     def _release(self) -> bool:

@@ -17,11 +17,13 @@ from crosscard.sync.control.waiting import GRACE, Waiter
 from crosscard.sync.device import Device, Event, reached
 from crosscard.sync.format.frames import SLOT_BYTES
 from crosscard.sync.transport.pinning import Unpin, pin
+from crosscard.sync.transport.uploader import Uploader
 
 PATTERN_BYTES = 4 << 20
 _COPY_THREADS = min(8, len(os.sched_getaffinity(0)))
 _COPY_BYTES = 4 << 20
 _YIELD_SECONDS = 20e-6
+_NEED_UPLOADER = ("xpu",)
 
 log = logging.getLogger("crosscard")
 
@@ -45,6 +47,7 @@ class Bridge:
         """Each slot on the device."""
         self._landing = self.host
         self._threads: ThreadPoolExecutor | None = None
+        self._uploader: Uploader | None = None
         self._unpin: Callable[[], object] = lambda: None
         self._downloads: dict[int, tuple[Event, int]] = {}
         self._copies: dict[int, list[Future[None]]] = {}
@@ -55,6 +58,7 @@ class Bridge:
                 self._use_buffers()
             else:
                 self.path = "pinned"
+                self._uploader = Uploader(device) if device.where.type in _NEED_UPLOADER else None
                 self._unpin = weakref.finalize(self, _unpin_before_unmapping, unpin, ring, os.getpid())
 
     def download(self, slot: int, size: int, after: Event) -> None:
@@ -75,8 +79,15 @@ class Bridge:
             self._start_copy(slot, size, self.host, self._landing)
         return self._copied(slot)
 
-    def fetch(self, slot: int, size: int) -> None:
-        """Start taking a slot from the ring to where the card can read it."""
+    def fetch(self, slot: int, size: int, after: Event = None) -> None:
+        """Start taking a slot from the ring to where the card can read it.
+
+        On XPU that is the card itself, so `after` is the end of the card's last use of the slot, as for `upload`.
+        """
+        if self._uploader and size:
+            upload = self._uploader.start(self.buffers[slot][:size], self.host[slot][:size], after)
+            upload.add_done_callback(lambda _: self)  # a stuck upload keeps this alive, and so the ring pinned
+            self._copies[slot] = [upload]
         self._start_copy(slot, size, self._landing, self.host)
 
     def fetched(self, slot: int) -> bool:
@@ -87,10 +98,10 @@ class Bridge:
         if not (self._device.is_card and size):
             return None
         self._wait(lambda: self.fetched(slot))
-        # torch.xpu does not count imported memory as pinned, and would stage a non-blocking upload on the host.
-        blocking = self._device.where.type == "xpu" and self.path == "pinned"
+        if self._uploader:
+            return None
         with self._device.side_stream(after):
-            self.buffers[slot][:size].copy_(self._landing[slot][:size], non_blocking=not blocking)
+            self.buffers[slot][:size].copy_(self._landing[slot][:size], non_blocking=True)
             return self._device.record_event()
 
     def try_download(self) -> float:
@@ -109,8 +120,9 @@ class Bridge:
         """Take the pattern in slot 0 to the device, and return the speed in bytes a second."""
 
         def move() -> None:
-            self.fetch(0, PATTERN_BYTES)
-            uploaded = self.upload(0, PATTERN_BYTES, self._device.record_event())
+            after = self._device.record_event()
+            self.fetch(0, PATTERN_BYTES, after)
+            uploaded = self.upload(0, PATTERN_BYTES, after)
             self._wait(lambda: reached(uploaded))
 
         return self._try(move, self.buffers[0])
@@ -118,7 +130,9 @@ class Bridge:
     def close(self) -> None:
         with contextlib.suppress(DeadlineError), self._device.side_stream(None):
             last = self._device.record_event()
-            Waiter(GRACE).until(lambda: reached(last), "the card's last copy")
+            Waiter(GRACE).until(
+                lambda: reached(last) and (not self._uploader or self._uploader.idle), "the card's last copy"
+            )
             self._unpin()
         if self._threads:
             self._threads.shutdown(wait=False)
@@ -142,7 +156,7 @@ class Bridge:
         return self._try(move, result)
 
     def _use_buffers(self) -> None:
-        self.path = "buffered"
+        self.path, self._uploader = "buffered", None
         self._landing = tuple(self._device.host_empty(SLOT_BYTES) for _ in self.host)
         # Threads of our own: launchers often limit torch to one, which copies at a fraction of the link's speed.
         self._threads = ThreadPoolExecutor(_COPY_THREADS, "crosscard-copy")
@@ -155,6 +169,8 @@ class Bridge:
 
     def _copied(self, slot: int) -> bool:
         if all(copy.done() for copy in self._copies.get(slot, ())):
+            for copy in self._copies.pop(slot, ()):
+                copy.result()  # raises what the copy raised
             return True
         time.sleep(_YIELD_SECONDS)  # the caller polls, and would otherwise keep the GIL from the copying threads
         return False

@@ -29,7 +29,7 @@ class ShmTransport(Transport):
         self._bridge = bridge
 
     def receive(self, slot: int, size: int, after: Event) -> None:
-        self._bridge.fetch(slot, size)
+        self._bridge.fetch(slot, size, after)
 
     def arrived(self, slot: int) -> bool:
         return self._bridge.fetched(slot)
