@@ -6,6 +6,7 @@ import pytest
 
 from crosscard import UsageError
 from crosscard.cards import apply_changes, preferred, survey, take_inventory
+from crosscard.cards.child import Job, run_children
 from tests.level_zero import hosts
 from tests.level_zero.hosts import PAIR, TRIO, Gpu, Host, crosscard
 
@@ -103,3 +104,14 @@ def test_a_broken_driver_is_not_taken_for_a_host_without_cards():
     inventory = preferred(survey(hosts.CRASHING.env()))
     assert (inventory.device, inventory.cards) == ("xpu", ())
     assert "died in zeInit with signal 11" in inventory.problems[0].text
+    done = crosscard("devices", env=hosts.CRASHING.env())
+    assert (done.returncode, done.stdout) == (1, "No card could be listed.\n")
+
+
+@pytest.mark.parametrize(
+    ("faults", "free"),
+    [("no-usable", {"0000:83:00.0": 5 << 20}), ("no-sysman", {"0000:83:00.0": 5 << 20}), ("no-sysman no-usable", {})],
+)
+def test_free_memory_comes_from_either_source_and_is_never_a_false_zero(faults, free):
+    job = Job("cards.level_zero:free_memory", Host((Gpu(0x83, free_mib=5),), faults).env())
+    assert run_children([job], 20)[0].value == free

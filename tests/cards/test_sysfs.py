@@ -52,6 +52,11 @@ def test_a_card_that_the_runtime_does_not_list_is_named(arc):
     assert f"{ARC}: the runtime does not list it" in problem.text
 
 
+def test_a_driver_that_crashes_does_not_hide_the_kernels_cards(arc):
+    [problem] = take_inventory("xpu", Host((Gpu(3),), "abort").env()).problems
+    assert problem.text.endswith(f'example.cpp". The kernel has Intel GPUs at {ARC}.')
+
+
 def test_a_loader_that_cannot_be_loaded(arc, tmp_path):
     broken = write(tmp_path / "lib", **{"libze_loader.so.1": ""})
     [problem] = take_inventory("xpu", {"LD_LIBRARY_PATH": str(broken)}).problems

@@ -8,14 +8,17 @@ from crosscard.cards.child import Outcome
 from crosscard.doctor import choose as module
 from crosscard.doctor import prober, remedies
 from crosscard.doctor.choose import Refusal, choose
+from crosscard.doctor.probes import STAYED_DENSE
 from crosscard.placement.host import Host
 from crosscard.placement.names import Layout, Transport
 from crosscard.placement.plan import plan
 from crosscard.placement.request import read_request
+from crosscard.placement.vllm_install import VllmInstall
 
 OOM = Outcome("error", error="OutOfMemoryError", detail="XPU out of memory. Tried to allocate 2.00 MiB.")
 HANG = Outcome("hang", detail="no answer from the xccl broadcast in 40 s")
 WRONG = Outcome("ok", {"status": "fail", "detail": "wrong"})
+VLLM = VllmInstall("0.31.0", True, True)
 TP2 = {"servers": ["vllm serve M -tp 2"], "server_cards": ["1,2"]}
 
 
@@ -31,9 +34,13 @@ def mirror(probe, job):
     return probe == "watch_host_ram" and "EnableDeferBacking" not in job.env and WRONG
 
 
+def zero_free(when=lambda env: True):
+    return lambda probe, job: probe == "read_as_vllm" and when(job.env) and WRONG
+
+
 @pytest.fixture
 def decide(monkeypatch):
-    def decide(*faults, torch=True, consent=False, env=None, memory=1 << 50, **options):
+    def decide(*faults, torch=True, consent=False, env=None, memory=1 << 50, vllm=None, own="python", **options):
         def run_children(jobs, timeout, partners=False):
             results = []
             for job in jobs:
@@ -46,8 +53,9 @@ def decide(monkeypatch):
         decide.probed = []
         monkeypatch.setattr(prober, "run_children", run_children)
         monkeypatch.setattr(module, "_python_with_torch", lambda role, inventory: "python" if torch else None)
+        monkeypatch.setattr(module, "_own_pythons", lambda role, inventory: [own])
         cards = tuple(Card(n, "B580", f"u{n}", index=n, mask_entry=str(n), memory_bytes=memory) for n in range(3))
-        host = Host(env or {}, Inventory("xpu", cards, env=env or {}), "/tmp/unused")
+        host = Host(env or {}, Inventory("xpu", cards, env=env or {}), "/tmp/unused", {"server": vllm})
         request = read_request(**{"trainer": "python train.py", "servers": ["vllm serve M"], **options})
         choice = choose(request, host, consent)
         decide.reason = choice.reason
@@ -133,3 +141,34 @@ def test_an_impossible_request_is_refused_before_any_probe(decide):
     with pytest.raises(UsageError, match="asks for xpu:5"):
         decide(server_cards=["5"])
     assert decide.probed == []
+
+
+def test_a_server_that_reads_zero_free_under_a_mask_is_left_unmasked(decide):
+    masked = zero_free(lambda env: "ZE_AFFINITY_MASK" in env)
+    assert decide(vllm=VLLM).layout == Layout.MASK
+    assert decide(masked, vllm=VLLM).layout == Layout.INDEX
+    assert "under mask, the vLLM of server reads no free memory" in decide.reason
+    # Index is no way out where it was ruled out, cannot place the trainer, or meets the false OOM.
+    for faults, options in ((), {"layout": Layout.MASK}), ((), {"trainer_cards": "2"}), ((false_oom(),), {}):
+        with pytest.raises(Refusal) as refusal:
+            decide(masked, *faults, vllm=VLLM, **options)
+        assert "false-zero-free" in [found.id for found in refusal.value.findings]
+
+
+def test_a_zero_under_every_layout_is_refused(decide):
+    with pytest.raises(Refusal, match=r"under mask, .* under worker-mask, .* under index, ") as refusal:
+        decide(zero_free(), vllm=VLLM, **TP2)
+    [found] = refusal.value.findings
+    assert "no layout helps" in found.remedy
+
+
+def test_only_a_zero_from_the_servers_own_vllm_counts(decide):
+    assert decide(zero_free(), vllm=VLLM, own="another").layout == Layout.MASK
+    changed = Outcome("error", error="TypeError", detail="a newer vLLM")
+    assert decide(lambda probe, job: probe == "read_as_vllm" and changed, vllm=VLLM).layout == Layout.MASK
+
+
+def test_a_sync_that_stays_dense_is_said_and_keeps_shared_memory(decide):
+    dense = Outcome("ok", {"status": "pass", "detail": f"shm; {STAYED_DENSE} Triton has no compiler"})
+    assert decide(lambda probe, job: probe == "sync" and dense).transport == Transport.SHM
+    assert "every sync will be dense" in decide.reason

@@ -21,6 +21,32 @@ def test_a_sync_on_the_cpu():
     probe = Prober(None, os.environ, print).group("sync", "shm", [Seat(0, None)] * 2)
     assert probe.status == "pass", probe
     assert probe.detail.startswith("shm")
+    assert not probe.stayed_dense
+
+
+@pytest.mark.slow
+def test_a_triton_that_cannot_run_is_a_finding():
+    result = examine(Host(PAIR[:1], "triton").env(PYTHONPATH=XPU_TORCH), sys.executable, print)
+    [found] = result.findings
+    assert found.id == "triton-toolchain"
+    assert "every sync will be dense, as the sender's Triton kernels do not work" in found.evidence[0]
+
+
+@pytest.mark.vllm
+def test_vllms_own_reading_is_zero_under_a_mask_alone(monkeypatch):
+    # The other probes would each import torch, and other tests run them.
+    monkeypatch.setattr("crosscard.doctor.examine.TORCH", "level-zero")
+    monkeypatch.setattr(Prober, "group", lambda *_: None)
+    env = Host(PAIR, "vllm masked-no-usable").env(PYTHONPATH=XPU_TORCH)
+    env.pop("VLLM_TARGET_DEVICE", None)
+    result = examine(env, sys.executable, print)
+    assert [(probe.visible, probe.detail) for probe in result.probes if probe.name == "free-memory"] == [
+        ("alone", "vLLM reads 0 of 12288 MiB free, and torch 12000 MiB"),
+        ("together", "vLLM reads 12000 of 12288 MiB free"),
+    ]
+    [found] = result.findings
+    assert (found.id, "--layout index" in found.remedy) == ("false-zero-free", True)
+    assert result.command.endswith("--layout index --transport shm")
 
 
 @pytest.mark.slow

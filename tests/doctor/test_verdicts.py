@@ -55,6 +55,13 @@ def test_false_oom(monkeypatch):
     assert f"{TWO_CARDS} --layout mask --transport shm" in result.command
 
 
+def test_a_refused_peer_import(monkeypatch):
+    monkeypatch.setattr(remedies, "OFTEN_SUGGESTED", ())
+    [found] = verdict(Host(PAIR, "peer-import")).findings
+    assert found.id == "peer-import-refused"
+    assert f"Worked: {remedies.NO_PEER_ACCESS}" in found.evidence
+
+
 def test_full_card():
     done = crosscard("doctor", "--python", bare_python(), env=hosts.FULL_CARD.env())
     assert done.returncode == 1
@@ -93,6 +100,11 @@ def test_two_tiles():
         (hosts.HANGING, "driver-hang", "no answer from zeInit in 1 s"),
         (hosts.CRASHING, "driver-crash", "died in zeInit with signal 11"),
         (Host(PAIR, "crash:zeMemAllocDevice"), "driver-crash", "died in zeMemAllocDevice"),
+        (
+            Host(PAIR, "abort"),
+            "driver-crash",
+            "Abort was called at 20 line in file: ./shared/source/helpers/example.cpp",
+        ),
     ],
 )
 def test_broken_driver(host, id, evidence):
@@ -118,6 +130,13 @@ def test_peer_access_that_is_claimed_but_corrupts():
     result = verdict(Host(PAIR, "corrupt"))
     assert ids(result) == ["p2p-corruption"]
     assert "1 of 8388608 bytes arrived wrong" in result.findings[0].evidence[0]
+
+
+def test_a_card_whose_own_copies_are_wrong_is_not_recommended():
+    result = verdict(Host(PAIR, "corrupt corrupt-own"))
+    assert ids(result) == ["card-copy-wrong"]
+    assert "on xpu:1, alone: 1 of 8388608 bytes arrived wrong" in result.findings[0].evidence[0]
+    assert result.command.endswith('"vllm serve MODEL" --server-cards 0')
 
 
 def test_a_suspect_driver_that_passes_is_only_noted(monkeypatch):

@@ -3,9 +3,14 @@
  * TEST_DRIVER_GPUS    One line a GPU: PCI bus, family, integrated, tiles, MiB, free MiB, then its name.
  * TEST_DRIVER_FAULTS  Words, each between spaces:
  *   peer-residency    With two GPUs visible, memory cannot be made resident on the peer: the false OOM.
+ *   peer-import       The same step fails as an invalid argument.
  *   pair-allocation   With two GPUs visible, the allocation itself fails, and no debug key helps.
  *   mirror            With two GPUs visible, each allocation takes as much host RAM.
  *   corrupt           Copies between GPUs flip a bit.
+ *   corrupt-own       Copies from the host to the last GPU on the bus flip a bit.
+ *   no-sysman         Sysman does not start, as under an old loader.
+ *   no-usable         The extension for usable memory is unknown, as before 26.18. "masked-no-usable": under a mask.
+ *   abort             zeInit aborts, with the words of Intel's driver.
  *   terse             PCI and memory properties, and Sysman, are unsupported.
  *   reversed          The mask numbers the GPUs backwards, unlike Intel's driver.
  *   hang:F, crash:F   In function F. With "pair-" in front, only when two GPUs are visible.
@@ -106,6 +111,10 @@ static ze_result_t init(ze_init_flags_t flags) {
     if (device_count > before) families[family_count++] = family;
   }
   enter("zeInit");
+  if (fault("", "abort")) {
+    dprintf(1, "Abort was called at 20 line in file:\n./shared/source/helpers/example.cpp\n");
+    abort();
+  }
   return device_count ? ZE_RESULT_SUCCESS : ZE_RESULT_ERROR_UNINITIALIZED;
 }
 
@@ -146,6 +155,9 @@ static ze_result_t device_properties(ze_device_handle_t handle, ze_device_proper
   out->subdeviceId = device->tile < 0 ? 0 : device->tile;
   out->uuid = (ze_device_uuid_t){{0x86, 0x80, 0x0b, 0xe2, [8] = device->gpu->bus, [15] = device->tile + 1}};
   strcpy(out->name, device->gpu->name);
+  struct { uint32_t stype; void *next; uint64_t bytes; } *usable = out->pNext;
+  int unknown = fault("", "no-usable") || fault("", "terse") || (getenv("ZE_AFFINITY_MASK") && fault("masked-", "no-usable"));
+  if (usable && usable->stype == 0x20041 && !unknown) usable->bytes = device->gpu->free_mib * MIB;
   return ZE_RESULT_SUCCESS;
 }
 
@@ -197,6 +209,7 @@ static ze_result_t allocate(ze_context_handle_t context, const ze_device_mem_all
 
 static ze_result_t make_resident(ze_context_handle_t context, ze_device_handle_t device, void *pointer, size_t size) {
   int on_peer = owner_of(pointer)->gpu != ((Device *)device)->gpu;
+  if (on_peer && fault("", "peer-import")) return ZE_RESULT_ERROR_INVALID_ARGUMENT;
   return on_peer && fault("", "peer-residency") ? ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY : ZE_RESULT_SUCCESS;
 }
 
@@ -211,12 +224,14 @@ static ze_result_t copy(ze_command_list_handle_t list, void *to, const void *fro
   memcpy(to, from, size);
   if (owner_of(to) && owner_of(from) && owner_of(to) != owner_of(from) && fault("", "corrupt"))
     ((char *)to)[size / 2] ^= 1;
+  if (owner_of(to) && owner_of(to)->gpu == &gpus[gpu_count - 1] && fault("", "corrupt-own")) *(char *)to ^= 1;
   return ZE_RESULT_SUCCESS;
 }
 
 static ze_result_t sysman_pci(zes_device_handle_t handle, zes_pci_properties_t *out) {
   Gpu *gpu = ((Device *)handle)->gpu;
-  if (!(sysman_started || is("ZES_ENABLE_SYSMAN", "1")) || fault("", "terse")) return ZE_RESULT_ERROR_UNINITIALIZED;
+  if (!(sysman_started || is("ZES_ENABLE_SYSMAN", "1")) || fault("", "terse") || fault("", "no-sysman"))
+    return ZE_RESULT_ERROR_UNINITIALIZED;
   out->address = (zes_pci_address_t){0, gpu->bus, gpu->integrated ? 2 : 0, 0};
   return ZE_RESULT_SUCCESS;
 }

@@ -28,15 +28,16 @@ def claims():
         yield result.name, result.value
 
 
-def compile_claims(pairs):
+def compile_claims(pairs, *options):
     require_headers()
     source = "#include <stddef.h>\n#include <level_zero/zes_api.h>\n"
     source += "".join(f'_Static_assert({expression} == {value}, "{expression}");\n' for expression, value in pairs)
-    return subprocess.run(["cc", "-fsyntax-only", "-xc", "-"], input=source, capture_output=True, text=True)
+    return subprocess.run(["cc", "-fsyntax-only", *options, "-xc", "-"], input=source, capture_output=True, text=True)
 
 
 def test_structures_and_constants_match_the_headers():
-    pairs = list(claims())
+    # Debian 12's headers lack that extension. tests/intel checks it against newer ones.
+    pairs = [pair for pair in claims() if "usablemem" not in pair[0].lower()]
     assert ("offsetof(ze_device_properties_t, uuid)", 96) in pairs
     compiled = compile_claims(pairs)
     assert compiled.returncode == 0, compiled.stderr

@@ -21,6 +21,7 @@ _DEFAULT_TIMEOUT = 20.0
 _MAX_TIMEOUT = 3600.0
 _START_SECONDS = 20.0
 _OUTPUT_BYTES = 8192
+_LAST_CHARACTERS = 300
 _ANSWER_BYTES = 1 << 20
 
 
@@ -119,7 +120,12 @@ class _Child:
         else:
             return None
         start = max(0, os.fstat(self._output.fileno()).st_size - _OUTPUT_BYTES)
-        return replace(outcome, output=os.pread(self._output.fileno(), _OUTPUT_BYTES, start).decode(errors="replace"))
+        output = os.pread(self._output.fileno(), _OUTPUT_BYTES, start).decode(errors="replace")
+        if outcome.status == "crash" and output.strip():
+            # Intel's driver says where it aborted, over two lines.
+            last_words = " ".join(" ".join(output.strip().splitlines()[-2:]).split())[-_LAST_CHARACTERS:]
+            outcome = replace(outcome, detail=f'{outcome.detail}, after printing "{last_words}"')
+        return replace(outcome, output=output)
 
     def _listen(self) -> None:
         for line in os.pread(self._answers.fileno(), _ANSWER_BYTES, self._bytes_read).split(b"\n")[:-1]:

@@ -23,7 +23,10 @@ def list_cards(env: Mapping[str, str], python: str) -> tuple[list[Card], list[Pr
     whole, *masked = _ask([None] if mask is None else [None, mask], env, python)
     listed, tiles = _parse(whole)
     if _broke(whole):
-        return _one_by_one(env, python), [_failure(whole, "with every card visible")]
+        cards, problem = _one_by_one(env, python), _failure(whole, "with every card visible")
+        if not cards and (present := sysfs.intel_gpus()):
+            problem = replace(problem, text=f"{problem.text} The kernel has Intel GPUs at {', '.join(present)}.")
+        return cards, [problem]
     problems = _unseen(listed, whole)
     if not listed:
         return [], problems

@@ -91,6 +91,13 @@ def free_memory() -> dict[str, int]:
     os.environ["ZES_ENABLE_SYSMAN"] = "0" if separate else "1"
     api = LevelZero()
     devices = [device for _, found in api.gpus() for device in found]
+    try:
+        return _free_by_sysman(api, devices, separate)
+    except LevelZeroError:  # An old loader over a new driver has neither way.
+        return _usable(api, devices)
+
+
+def _free_by_sysman(api: LevelZero, devices: list[c_void_p], separate: bool) -> dict[str, int]:
     if separate:
         api.call("zesInit", 0)
         devices = [device for driver in api.handles("zesDriverGet") for device in api.handles("zesDeviceGet", driver)]
@@ -102,6 +109,17 @@ def free_memory() -> dict[str, int]:
             state = ze.zes_mem_state_t()
             api.call("zesMemoryGetState", module, byref(state))
             free[str(pci.address)] = min(state.free, free.get(str(pci.address), state.free))
+    return free
+
+
+def _usable(api: LevelZero, devices: list[c_void_p]) -> dict[str, int]:
+    free: dict[str, int] = {}
+    for device in devices:
+        usable = ze.ze_device_usablemem_size_ext_properties_t()
+        api.call("zeDeviceGetProperties", device, byref(ze.ze_device_properties_t(pNext=ctypes.addressof(usable))))
+        # A driver without this extension leaves the 0, which vLLM takes for a full card.
+        if (size := usable.currUsableMemSize) and (pci := _describe(api, device).get("pci")):
+            free[pci] = min(size, free.get(pci, size))
     return free
 
 

@@ -69,6 +69,11 @@ class ze_device_properties_t(Tagged):
     )
 
 
+class ze_device_usablemem_size_ext_properties_t(Tagged):
+    STYPE = 0x20041
+    _fields_ = (("currUsableMemSize", c_uint64),)
+
+
 class ze_device_memory_properties_t(Tagged):
     STYPE = 0x7
     _fields_ = (

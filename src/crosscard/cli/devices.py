@@ -27,7 +27,10 @@ def devices(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")]
     if as_json:
         print(json.dumps({"cards": list(map(asdict, cards)), "problems": list(map(asdict, problems))}, indent=2))
     else:
-        print_cards(cards)
+        if cards or all(problem.minor for problem in problems):
+            print_cards(cards)
+        else:
+            print("No card could be listed.", flush=True)
         for problem in problems:
             print(f"warning: {printable(problem.text)}", file=sys.stderr)
     if any(problem.id in ("driver-hang", "driver-crash") for problem in problems):

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
 import psutil
@@ -12,7 +12,7 @@ from crosscard.doctor import remedies
 from crosscard.doctor.diagnosis import diagnose, merge
 from crosscard.doctor.findings import Finding, finding
 from crosscard.doctor.prober import COLLECTIVE, Prober, Seat, read_software
-from crosscard.doctor.results import LEVEL_ZERO, TORCH, Name, Probe
+from crosscard.doctor.results import LEVEL_ZERO, TORCH, VLLM, Name, Probe
 from crosscard.errors import CrosscardError, UsageError
 from crosscard.placement.host import Host
 from crosscard.placement.names import Layout, Transport
@@ -34,6 +34,10 @@ class _Unfit(Exception):
     """Why one layout will not do."""
 
 
+class _ZeroFree(_Unfit):
+    """vLLM reads no free memory under this layout."""
+
+
 def choose(
     request: Request, host: Host, allow_debug_keys: bool = False, progress: Callable[[str], None] = lambda _: None
 ) -> Choice:
@@ -46,7 +50,7 @@ def choose(
         raise Refusal(f"only {len(inventory.visible)} {inventory.device} card(s) can be used", findings)
 
     layouts = list(_expressible(request, host))
-    trial = _Trial(request, inventory, allow_debug_keys, progress)
+    trial = _Trial(request, inventory, allow_debug_keys, progress, {name for name in host.vllm if host.vllm[name]})
     reasons: dict[Layout, str] = {}
     # A layout that works as it is comes before one that needs the runtime's behaviour changed.
     for remedied in (False, True):
@@ -55,6 +59,11 @@ def choose(
                 return trial.attempt(layout, remedied, [why for other, why in reasons.items() if other != layout])
             except _Unfit as unfit:
                 reasons[layout] = f"under {layout}, {unfit}"
+                # Showing every card has faults of its own, so it is tried only where a mask may be the trouble.
+                if isinstance(unfit, _ZeroFree) and request.layout == Layout.AUTO and Layout.INDEX not in layouts:
+                    with contextlib.suppress(UsageError):
+                        plan(request, host, Choice(Layout.INDEX, request.transport, ""))
+                        layouts.append(Layout.INDEX)
     raise Refusal(f"no layout passed: {'; '.join(reasons.values())}", trial.findings())
 
 
@@ -78,8 +87,14 @@ def _expressible(request: Request, host: Host) -> Iterator[Layout]:
 
 class _Trial:
     def __init__(
-        self, request: Request, inventory: Inventory, allow_debug_keys: bool, progress: Callable[[str], None]
+        self,
+        request: Request,
+        inventory: Inventory,
+        allow_debug_keys: bool,
+        progress: Callable[[str], None],
+        has_vllm: Collection[str],
     ) -> None:
+        self._has_vllm = has_vllm
         self._request = request
         self._inventory = inventory
         self._allow_debug_keys = allow_debug_keys
@@ -96,6 +111,7 @@ class _Trial:
         seats = {role.name: self._fit(role, self._seats(role, layout), remedied) for role in self._request.roles}
         for role in self._request.roles:
             workers = seats[role.name][: role.vllm.workers if role.vllm else None]
+            self._read_memory(role, workers)
             if len(workers) > 1:
                 self._broadcast(COLLECTIVE[self._inventory.device], workers, f"within {role.name}")
         transport = self._request.transport
@@ -160,10 +176,24 @@ class _Trial:
             return cured
         raise _Unfit(f"{role} {fault}, and no remedy helps")
 
+    def _read_memory(self, role: Role, workers: Sequence[Seat]) -> None:
+        """Only the server's own vLLM can tell, and only a reading of 0 counts against a layout."""
+        if self._inventory.device != "xpu" or role.name not in self._has_vllm:
+            return
+        if self._pythons[role.name] not in _own_pythons(role, self._inventory):
+            return
+        if any(probe.read_zero for probe in self._prober.each("free-memory", VLLM, workers)):
+            raise _ZeroFree(f"the vLLM of {role.name} reads no free memory, and would not start")
+
     def _transport(self, sender: Seat, receivers: Sequence[Seat]) -> Transport:
         transport = self._request.transport
         if transport in (Transport.AUTO, Transport.SHM):
-            if not all(self._pythons.values()) or not self._prober.group("sync", "shm", [sender, receivers[0]]).failed:
+            if not all(self._pythons.values()):
+                return transport
+            sync = self._prober.group("sync", "shm", [sender, receivers[0]])
+            if sync.stayed_dense:
+                self._said.append("every sync will be dense, as the delta kernels do not work (see `crosscard doctor`)")
+            if not sync.failed:
                 return transport
             if transport == Transport.SHM:
                 raise _Unfit("a sync through shared memory failed")
@@ -192,12 +222,16 @@ def _failure(probes: Sequence[Probe]) -> Probe | None:
     return next((probe for probe in probes if probe.failed), None)
 
 
+def _own_pythons(role: Role, inventory: Inventory) -> list[str]:
+    env = apply_changes(inventory.env, role.command.env)
+    words = find_interpreter(role.command.argv[role.vllm.program if role.vllm else 0], env) or []
+    return list(filter(is_python, words))  # A script's first line may go through `env`, or add options.
+
+
 def _python_with_torch(role: Role, inventory: Inventory) -> str | None:
     """The role's own interpreter, or else ours, if its torch can use the cards."""
     env = apply_changes(inventory.env, role.command.env)
-    own = find_interpreter(role.command.argv[role.vllm.program if role.vllm else 0], env) or []
-    # A script's first line may go through `env`, or add options.
-    for python in dict.fromkeys([*filter(is_python, own), sys.executable]):
+    for python in dict.fromkeys([*_own_pythons(role, inventory), sys.executable]):
         with contextlib.suppress(UsageError):
             if read_software(python, env).torch_device == inventory.device:
                 return python

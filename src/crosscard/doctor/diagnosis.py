@@ -7,7 +7,8 @@ from crosscard.doctor.catalogue import CATALOGUE
 from crosscard.doctor.explain import explain_lines
 from crosscard.doctor.findings import Finding, finding
 from crosscard.doctor.prober import OUT_OF_MEMORY
-from crosscard.doctor.probes.pytorch import IMPORTING
+from crosscard.doctor.probes import PEER
+from crosscard.doctor.probes.pytorch import IMPORTING, IMPORTING_VLLM
 from crosscard.doctor.results import LEVEL_ZERO, TORCH, Probe
 
 _ROOM_TO_START = 1 << 30
@@ -15,12 +16,19 @@ _ROOM_TO_START = 1 << 30
 _LASTING_FIX = "The lasting fix is Linux 7.1 or later, or compute runtime 26.22.38646.4 or later."
 _FULL_CARD = "Something else holds the card's memory. Find it with `xpu-smi ps` or `nvidia-smi`, and stop it."
 _OTHERWISE = {"peer-copy": "p2p-unavailable", "broadcast": "collective-failed", "sync": "sync-failed"}
+_WRONG_RESULT = {
+    **_OTHERWISE,
+    "host-ram": "host-ram-mirror",
+    "peer-copy": "p2p-corruption",
+    "free-memory": "false-zero-free",
+}
+_NEWER_DRIVER = "compute runtime 26.18 or later, or a vLLM that falls back on torch's figure"
 
 
 def diagnose(probes: Sequence[Probe]) -> list[Finding]:
     failures: dict[str, list[Probe]] = {}
     for probe in probes:
-        if probe.failed and not _is_trial(probe):
+        if (probe.failed and not _is_trial(probe)) or probe.stayed_dense:
             failures.setdefault(_cause(probe, probes), []).append(probe)
     findings = []
     for id, failed in failures.items():
@@ -35,6 +43,8 @@ def diagnose(probes: Sequence[Probe]) -> list[Finding]:
             evidence += _trial_lines(trials)
         if id == "false-oom":
             remedy = _false_oom_remedy(failed, trials)
+        elif id == "false-zero-free":
+            remedy = _false_zero_remedy(probes)
         findings.append(finding(id, *evidence, remedy=remedy))
     return findings
 
@@ -56,12 +66,18 @@ def _is_trial(probe: Probe) -> bool:
 
 
 def _cause(probe: Probe, probes: Sequence[Probe]) -> str:
-    if IMPORTING in probe.detail and probe.status == "hang":
+    if probe.stayed_dense:  # Kernels that run and give wrong results are our fault, not the toolchain's.
+        return "triton-toolchain" if "Triton" in probe.detail and "disagree" not in probe.detail else "sync-failed"
+    if probe.status == "hang" and (IMPORTING in probe.detail or IMPORTING_VLLM in probe.detail):
         return "probe-failed"
     if probe.status == "fail":
-        return {**_OTHERWISE, "host-ram": "host-ram-mirror", "peer-copy": "p2p-corruption"}.get(
-            probe.name, "probe-failed"
-        )
+        if (probe.name, probe.visible) == ("allocate", "alone"):
+            return "card-copy-wrong"
+        return _WRONG_RESULT.get(probe.name, "probe-failed")
+    if (probe.name, probe.visible, probe.status) == ("allocate", "together", "error") and _import_refused(
+        probe, probes
+    ):
+        return "peer-import-refused"
     if probe.name in ("allocate", "peer-copy") and OUT_OF_MEMORY.search(probe.detail):
         works_alone = any(not p.failed for p in _alone(probe, probes) if p.layer == probe.layer)
         has_room = (probe.free_bytes or 0) >= _ROOM_TO_START
@@ -78,6 +94,12 @@ def _cause(probe: Probe, probes: Sequence[Probe]) -> str:
     elif probe.name != "sync" and probe.status in ("hang", "crash"):
         return f"driver-{probe.status}"
     return _OTHERWISE.get(probe.name, "probe-failed")
+
+
+def _import_refused(probe: Probe, probes: Sequence[Probe]) -> bool:
+    """Only Level Zero's error says so, but torch's on the same card has the same cause."""
+    refusal = f"{PEER} returned ZE_RESULT_ERROR_INVALID_ARGUMENT"
+    return any(other.cards == probe.cards and refusal in other.detail for other in probes)
 
 
 def _alone(probe: Probe, probes: Sequence[Probe]) -> list[Probe]:
@@ -127,3 +149,15 @@ def _false_oom_remedy(failed: Sequence[Probe], trials: Sequence[Probe]) -> str:
         consent = ": Intel's debug keys, which `crosscard run` uses only with `--allow-debug-keys`."
         remedy += consent if remedies.is_debug_key(worked) else "."
     return f"{remedy} {_LASTING_FIX}"
+
+
+def _false_zero_remedy(probes: Sequence[Probe]) -> str | None:
+    unmasked = [probe for probe in probes if (probe.name, probe.visible) == ("free-memory", "together")]
+    if unmasked and all(probe.status == "pass" for probe in unmasked):
+        return (
+            "vLLM reads it right with every card visible, so use `crosscard run --layout index`, with the trainer on "
+            f"the first cards. For masks, move to {_NEWER_DRIVER}."
+        )
+    if any(probe.read_zero for probe in unmasked):
+        return f"It reads 0 with every card visible too, so no layout helps. Move to {_NEWER_DRIVER}."
+    return None

@@ -14,10 +14,10 @@ from crosscard.doctor.findings import Finding, finding
 from crosscard.doctor.patches import check_patches
 from crosscard.doctor.prober import COLLECTIVE, Prober, Seat, Software, read_software
 from crosscard.doctor.redact import is_secret
-from crosscard.doctor.results import FORMAT, LEVEL_ZERO, TORCH, Examination, Probe
+from crosscard.doctor.results import FORMAT, LEVEL_ZERO, TORCH, VLLM, Examination, Probe
 
 _RUNTIME_VARIABLE = re.compile(
-    r"(ZE[STXL]?|ONEAPI|SYCL|UR|UMF|CCL|FI|I_MPI|PYTORCH|NCCL|VLLM_XPU)_.*|NEO.*|(Force|Enable|Override)[A-Z].*"
+    r"(ZE[STXL]?|ONEAPI|SYCL|UR|UMF|CCL|FI|I_MPI|PYTORCH|NCCL|TRITON|VLLM_XPU)_.*|NEO.*|(Force|Enable|Override)[A-Z].*"
     r"|CUDA_(VISIBLE_DEVICES|DEVICE_ORDER)|LD_(LIBRARY_PATH|PRELOAD)"
 )
 
@@ -33,6 +33,8 @@ def examine(env: Mapping[str, str], python: str, progress: Callable[[str], None]
     has_torch = software.torch_device == prober.device
     usable = _probe_cards(prober, inventory, python, has_torch) if inventory else []
     if has_torch and usable:
+        if prober.device == "xpu" and "vllm" in software.versions:
+            _probe_vllm_memory(prober, usable[:2][-1], python)
         _probe_transports(prober, usable[:2], python)
     probes = prober.probes
     if software.torch_device and not (has_torch and inventory):
@@ -114,6 +116,18 @@ def _probe_together(prober: Prober, seats: Sequence[Seat], layers: Sequence[str]
         prober.group("broadcast", COLLECTIVE[prober.device], seats[:2])
 
 
+def _probe_vllm_memory(prober: Prober, card: int, python: str) -> None:
+    """On the card that the printed command gives the server. A false zero is looked for again with no mask."""
+    [masked] = prober.each("free-memory", VLLM, [Seat(card, (card,), python)])
+    together = [probe for probe in prober.probes if (probe.name, probe.visible) == ("allocate", "together")]
+    if masked.read_zero and any(probe.cards == masked.cards for probe in together) and _cleared(together):
+        prober.each("free-memory", VLLM, [Seat(card, None, python)])
+
+
+def _cleared(results: Sequence[Probe]) -> bool:
+    return bool(results) and not any(probe.failed for probe in results)
+
+
 def _probe_transports(prober: Prober, cards: Sequence[int], python: str) -> None:
     masked = [Seat(index, (index,), python) for index in (cards[0], cards[-1])]
     # The sync goes first: a masked collective may hang, and leave a card unfit for whatever follows.
@@ -150,13 +164,9 @@ def _scope_notes(inventory: Inventory | None, software: Software, anything_liste
 
 def _suspicions(intel: Inventory, software: Software, probes: Sequence[Probe]) -> list[tuple[Finding, bool]]:
     """Each with whether it stands."""
-
-    def cleared(results: Sequence[Probe]) -> bool:
-        return bool(results) and not any(probe.failed for probe in results)
-
     first = [probe for probe in probes if probe.name == "allocate" and not probe.setting]
-    driver_cleared = cleared([probe for probe in first if probe.visible == "together"])
-    runtime_cleared = cleared([probe for probe in first if (probe.layer, probe.visible) == (TORCH, "alone")])
+    driver_cleared = _cleared([probe for probe in first if probe.visible == "together"])
+    runtime_cleared = _cleared([probe for probe in first if (probe.layer, probe.visible) == (TORCH, "alone")])
     unmasked = [probe for probe in probes if (probe.layer, probe.visible) == ("xccl", "together")]
     checked = [(found, not driver_cleared) for found in suspicions.suspect_driver(intel.visible, platform.release())]
     checked += [(f, not runtime_cleared) for f in suspicions.shadowed_runtime(software.library_folder, intel.env)]
@@ -183,15 +193,20 @@ def _versions(inventories: Sequence[Inventory], software: Software, python: str)
 
 def _command(device: str, usable: Sequence[int], probes: Sequence[Probe]) -> str | None:
     server, trainer = '--server "vllm serve MODEL"', '--trainer "python train.py"'
+    layouts = {"alone": "mask", "together": "index"} if 0 in usable[:1] else {"alone": "mask"}
+    if any(probe.read_zero for probe in probes):
+        read = [probe.visible for probe in probes if probe.name == "free-memory" and probe.status == "pass"]
+        layouts = {visible: layout for visible, layout in layouts.items() if visible in read}
+    if not layouts:
+        return None
     if len(usable) == 1:
         return f"crosscard run --device {device} {server} --server-cards {usable[0]}"
     placed = f"--device cpu {server} {trainer}"
     if usable:
         placed = f"--device {device} {server} --server-cards {usable[1]} {trainer} --trainer-cards {usable[0]}"
     if not any(probe.name == "sync" and probe.failed for probe in probes):
-        return f"crosscard run {placed} --layout mask --transport shm"
+        return f"crosscard run {placed} --layout {next(iter(layouts.values()))} --transport shm"
     for probe in probes:
-        if probe.name == "broadcast" and probe.status == "pass" and (probe.visible == "alone" or usable[0] == 0):
-            layout = "mask" if probe.visible == "alone" else "index"
-            return f"crosscard run {placed} --layout {layout} --transport {probe.layer}"
+        if probe.name == "broadcast" and probe.status == "pass" and probe.visible in layouts:
+            return f"crosscard run {placed} --layout {layouts[probe.visible]} --transport {probe.layer}"
     return None

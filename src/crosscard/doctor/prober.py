@@ -25,7 +25,12 @@ _COPY_BYTES = 8 << 20
 _RAM_STEP_BYTES = 256 << 20
 _OUTPUT_CHARACTERS = 2000
 _LONGEST_TEMPORARY_FOLDER = 60  # A socket's path holds 107 bytes.
-_FUNCTIONS = {"allocate": "allocate", "host-ram": "watch_host_ram", "peer-copy": "copy_to_peer"}
+_FUNCTIONS = {
+    "allocate": "allocate",
+    "host-ram": "watch_host_ram",
+    "peer-copy": "copy_to_peer",
+    "free-memory": "read_as_vllm",
+}
 
 
 @dataclass(frozen=True)
@@ -87,7 +92,7 @@ class Prober:
                 probe = _fill(blank, [outcome])
                 if name == "host-ram" and OUT_OF_MEMORY.search(probe.detail):
                     probe = msgspec.structs.replace(probe, status="skip", detail="the card is too full to measure it")
-                elif not probe.setting and OUT_OF_MEMORY.search(probe.detail):
+                elif not probe.setting and (OUT_OF_MEMORY.search(probe.detail) or probe.read_zero):
                     probe = msgspec.structs.replace(probe, free_bytes=self._free_bytes(seats[at]))
                 self._done[keys[at]] = probe
         return [self._done[key] for key in keys]

@@ -16,6 +16,10 @@ kept[-1].item()
 print(*(line for line in open("/proc/meminfo") if "Available" in line))""",
     "peer-copy": """sent = torch.randint(256, (8 << 20,), dtype=torch.uint8)
 print(torch.equal(sent.to("{device}:{index}").to("{device}:{peer}").cpu(), sent))""",
+    "free-memory": """from vllm.platforms import current_platform
+from vllm.utils.mem_utils import MemorySnapshot
+
+print(MemorySnapshot(device="{device}:{index}").free_memory, torch.{device}.mem_get_info({index})[0])""",
     "broadcast": """rank, index = int(sys.argv[1]), int(sys.argv[2])
 torch.{device}.set_device(index)
 torch.distributed.init_process_group("{backend}", "tcp://127.0.0.1:29500", rank=rank, world_size=2)

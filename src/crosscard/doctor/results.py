@@ -6,13 +6,15 @@ import msgspec
 
 from crosscard.cards import Card
 from crosscard.doctor.findings import Finding
+from crosscard.doctor.probes import STAYED_DENSE
 
 FORMAT = 1
 
-Name = Literal["allocate", "host-ram", "peer-copy", "broadcast", "sync"]
+Name = Literal["allocate", "host-ram", "peer-copy", "free-memory", "broadcast", "sync"]
 Status = Literal["pass", "fail", "error", "hang", "crash", "skip"]
 LEVEL_ZERO = "level-zero"
 TORCH = "torch"
+VLLM = "vllm"
 
 
 class Probe(msgspec.Struct, frozen=True):
@@ -20,7 +22,7 @@ class Probe(msgspec.Struct, frozen=True):
 
     name: Name
     layer: str
-    """`level-zero` or `torch`; for a broadcast or a sync, the transport."""
+    """`level-zero`, `torch` or `vllm`; for a broadcast or a sync, the transport."""
     cards: tuple[str, ...]
     """Such as `xpu:1`, by index under the user's environment."""
     visible: Literal["alone", "together"]
@@ -32,11 +34,21 @@ class Probe(msgspec.Struct, frozen=True):
     output: str = ""
     """The last of what a child that did not pass printed."""
     free_bytes: int | None = None
-    """What the card had free after an allocation failed, where the driver tells."""
+    """What the card had free after an allocation failed or vLLM read 0, where the driver tells."""
 
     @property
     def failed(self) -> bool:
         return self.status not in ("pass", "skip")
+
+    @property
+    def read_zero(self) -> bool:
+        """vLLM found no memory free, and would not start."""
+        return self.name == "free-memory" and self.status == "fail"
+
+    @property
+    def stayed_dense(self) -> bool:
+        """The sync arrived, but could not send its changes alone."""
+        return self.name == "sync" and self.status == "pass" and STAYED_DENSE in self.detail
 
     @property
     def title(self) -> str:

@@ -5,6 +5,8 @@ Each returns `{"status", "detail"}`: `pass`, or `fail` for a wrong result. Whate
 
 FIRST_ALLOCATION = 2 << 20
 """What torch's caching allocator first asks a driver for."""
+PEER = "the peer card"
+STAYED_DENSE = "every sync will be dense, as"
 
 
 class Unavailable(Exception):

@@ -8,7 +8,10 @@ from pathlib import Path
 
 from crosscard.cards import ze_types as ze
 from crosscard.cards.level_zero import LevelZero, LevelZeroError
-from crosscard.doctor.probes import FIRST_ALLOCATION, Unavailable, host_ram
+from crosscard.doctor.probes import FIRST_ALLOCATION, PEER, Unavailable, host_ram
+
+_CONTROL_BYTES = 8 << 20
+"""The driver makes copies of up to 4 MiB with the CPU, which would not try the card."""
 
 
 class _Context:
@@ -41,7 +44,7 @@ class _Context:
             try:
                 self.api.call("zeContextMakeMemoryResident", self.handle, self.devices[user], pointer, length)
             except LevelZeroError as error:
-                place = "its own card" if user == index else "the peer card"
+                place = "its own card" if user == index else PEER
                 raise LevelZeroError(f"zeContextMakeMemoryResident on {place}", error.code) from error
         return pointer
 
@@ -52,8 +55,14 @@ class _Context:
 
 
 def allocate(shown: list[str], index: int) -> dict[str, str]:
-    _Context(shown).allocate(index, FIRST_ALLOCATION)
-    return {"status": "pass"}
+    """Also copies to the card and back. That is the control for `copy_to_peer`, which runs only where this passed."""
+    context = _Context(shown)
+    context.allocate(index, FIRST_ALLOCATION)
+    sent, back = random.Random(index).randbytes(_CONTROL_BYTES), ctypes.create_string_buffer(_CONTROL_BYTES)
+    memory = context.allocate(index, _CONTROL_BYTES)
+    context.copy(index, memory, sent, _CONTROL_BYTES)
+    context.copy(index, back, memory, _CONTROL_BYTES)
+    return _compare(back.raw, sent, "after a copy to the card and back")
 
 
 def watch_host_ram(shown: list[str], index: int, size: int) -> dict[str, str]:
@@ -70,10 +79,15 @@ def copy_to_peer(shown: list[str], index: int, peer: int, size: int) -> dict[str
     context.copy(index, ours, sent, size)
     context.copy(index, theirs, ours, size)
     context.copy(peer, back, theirs, size)
-    if back.raw == sent:
+    return _compare(back.raw, sent, "though the driver claims peer access")
+
+
+def _compare(arrived: bytes, sent: bytes, context: str) -> dict[str, str]:
+    if arrived == sent:
         return {"status": "pass"}
-    wrong = sum(a != b for a, b in zip(sent, back.raw, strict=True))
-    return {"status": "fail", "detail": f"{wrong} of {size} bytes arrived wrong, though the driver claims peer access"}
+    difference = int.from_bytes(sent, "little") ^ int.from_bytes(arrived, "little")  # There may be no NumPy.
+    wrong = len(sent) - difference.to_bytes(len(sent), "little").count(0)
+    return {"status": "fail", "detail": f"{wrong} of {len(sent)} bytes arrived wrong, {context}"}
 
 
 def libraries() -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Probes through torch, on any device. Those of several processes meet in a private `folder`."""
 
+import contextlib
 import os
 import time
 from datetime import timedelta
@@ -8,12 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from crosscard.cards.child_main import step
-from crosscard.doctor.probes import FIRST_ALLOCATION, Unavailable, host_ram
+from crosscard.doctor.probes import FIRST_ALLOCATION, STAYED_DENSE, Unavailable, host_ram
 
 if TYPE_CHECKING:
     import torch
 
 IMPORTING = "import torch"
+IMPORTING_VLLM = "import vllm"
 _SLOW = 6
 """Imports from a cold disk and first kernel builds are slow without being stuck."""
 _PARENT_DECIDES = 3600
@@ -51,6 +53,34 @@ def copy_to_peer(device: str, shown: list[str], index: int, peer: int, size: int
     step("the copy between cards")
     sent = _pattern(size, seed=index)
     return _compare(sent.to(place).to(f"{device}:{peer}"), sent)
+
+
+def read_as_vllm(device: str, shown: list[str], index: int) -> dict[str, str]:
+    """Takes the reading with which a vLLM worker starts. vLLM refuses to start on a card that it finds full."""
+    place = _open(device, shown, index)
+    import torch
+
+    step(IMPORTING_VLLM, _SLOW)
+    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_PLUGINS="")
+    try:
+        # vLLM's XPU platform puts a query of its own in the place of torch's, as it is imported.
+        from vllm.platforms import current_platform
+        from vllm.utils.mem_utils import MemorySnapshot
+    except ImportError as error:
+        raise Unavailable(f"vLLM's reading cannot be imported: {error}") from error
+    if current_platform.device_type != device:
+        raise Unavailable(f"this vLLM does not run on {device}")
+    step("vLLM's memory query")
+    try:
+        snapshot = MemorySnapshot(device=place)
+    except ValueError as error:  # In 0.14 it is for CUDA alone, and the XPU worker does not use it.
+        raise Unavailable(f"this vLLM takes no such reading on {device}") from error
+    detail = f"vLLM reads {snapshot.free_memory >> 20} of {snapshot.total_memory >> 20} MiB free"
+    if snapshot.free_memory:  # A card that is full but still let this process start does not come to exactly 0.
+        return {"status": "pass", "detail": detail}
+    with contextlib.suppress(RuntimeError):
+        detail += f", and torch {getattr(torch, device).mem_get_info(index)[0] >> 20} MiB"
+    return {"status": "fail", "detail": detail}
 
 
 def broadcast(
@@ -99,7 +129,9 @@ def sync(device: str, shown: list[str], index: int, folder: str, rank: int, rank
             for version in (first, second):
                 weights["weight"].copy_(version)
                 report = sender.send(weights)
-        return {"status": "pass", "detail": ", ".join(report.paths)}
+        # Without its kernels a sync still works, and no other transport would bring them back: so it passes.
+        dense = f"; {STAYED_DENSE} {report.dense_reason}" if report.mode == "dense" else ""
+        return {"status": "pass", "detail": ", ".join(report.paths) + dense}
     with Receiver(address, weights, timeout=_PARENT_DECIDES) as receiver:
         results = []
         for version in (first, second):

@@ -6,14 +6,18 @@ TEST_DRIVER_FAULTS can also hold:
   runtime-oom       With two cards visible, allocation fails above Level Zero.
   masked-xccl-hang  A collective never returns when the process sees one card.
   xccl-corrupt      A broadcast delivers wrong data.
+  triton            The codec takes the tensors for a card's, and tries Triton's kernels, which then find no card.
+  vllm              vLLM finds its XPU platform, and a memory query that asks the driver as vllm-xpu-kernels does.
 """
 
+import ctypes
 import importlib
 import os
 import signal
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 sys.path.remove(str(Path(__file__).parent.parent))
 del sys.modules["torch"]
@@ -23,7 +27,8 @@ level_zero = importlib.import_module("crosscard.doctor.probes.level_zero")
 
 faults = os.environ["TEST_DRIVER_FAULTS"].split()
 api = level_zero.LevelZero()
-uuids = [api.uuid(device) for device in api.gpus()[0][1]]
+devices = api.gpus()[0][1]
+uuids = [api.uuid(device) for device in devices]
 
 
 def allocate(index):
@@ -64,6 +69,27 @@ def broadcast(data, src, real=dist.broadcast):
 def init_process_group(backend, real=dist.init_process_group, **options):
     real("gloo", **options)
 
+
+def usable_memory(index):
+    usable = level_zero.ze.ze_device_usablemem_size_ext_properties_t()
+    properties = level_zero.ze.ze_device_properties_t(pNext=ctypes.addressof(usable))
+    api.call("zeDeviceGetProperties", devices[index], ctypes.byref(properties))
+    return usable.currUsableMemSize, 12 << 30
+
+
+if "vllm" in faults:
+    for name in ("", "._C", "._moe_C", "._xpu_C"):
+        sys.modules[f"vllm_xpu_kernels{name}"] = mock.MagicMock(__spec__=mock.Mock())
+    torch.ops._C_cache_ops.getMemoryInfo = usable_memory
+    torch.xpu.mem_get_info = lambda index: (12000 << 20, 12 << 30)
+    torch.xpu.is_available = lambda: "vllm.platforms" in sys.modules
+    torch.accelerator.memory_stats = lambda device: {}
+    torch.accelerator.memory_reserved = lambda device: 0
+if "triton" in faults:
+    codec = importlib.import_module("crosscard.sync.codec")
+    codec.HostEncoder = lambda image, device: codec.DenseEncoder(
+        image, device, codec.kernel_fault(device.where, "sender")
+    )
 
 torch.xpu.init = lambda: None
 torch.xpu.set_device = lambda index: None
