@@ -8,17 +8,31 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.dlpack import to_dlpack
 
 Flat = Any
 """A one-dimensional array of bytes: NumPy's on the CPU, and torch's on a card. Both slice alike."""
 
 
 def flat(data: torch.Tensor) -> Flat:
-    return data.numpy() if data.is_cpu else data
+    """On the CPU, the view is valid until the tensor's storage is resized."""
+    # `numpy` forbids its tensor's storage ever to be resized, which is how weights are offloaded. So it gets an alias.
+    return torch.from_dlpack(to_dlpack(data)).numpy() if data.is_cpu else data
+
+
+class _Bytes:
+    """Shows NumPy a contiguous tensor's memory, and keeps the tensor for as long as the array lives."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor.detach()
+        address = tensor.data_ptr()
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (tensor.nbytes,), "data": (address, False)}
 
 
 def bytes_of(tensor: torch.Tensor) -> Flat:
     """The memory of a contiguous tensor."""
+    if tensor.is_cpu and type(tensor) in (torch.Tensor, torch.nn.Parameter):  # a subclass may keep its data elsewhere
+        return np.asarray(_Bytes(tensor))
     return flat(tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8))
 
 

@@ -6,18 +6,19 @@ import re
 import threading
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable
 from types import TracebackType
 from typing import TypeVar
 
 import torch
 
-from crosscard.errors import ResourceError, UsageError
+from crosscard.errors import DeadlineError, ResourceError, UsageError
 from crosscard.sync.control.address import Address
 from crosscard.sync.control.waiting import Waiter
 from crosscard.sync.device import Device
 
 E = TypeVar("E", bound="Side")
+T = TypeVar("T")
 
 _CARD_SPIN = 0.02
 # The CPU's allocator, and an Intel driver outside torch's allocator, raise a plain RuntimeError.
@@ -47,10 +48,13 @@ class Side(ABC):
             raise UsageError(f"torch is {torch.__version__}, and crosscard needs 2.9 or later. Upgrade it.")
         self._address = Address.parse(address, token)
         self._waiter = Waiter(timeout)
-        self._lock = threading.Lock()
+        self._turn = threading.Lock(), 0
+        """The lock of the last call, which is held while that call runs, and its thread."""
+        self._claiming = threading.RLock()
+        self._unsettled = False
+        """A call has begun, and has neither returned nor been cleaned up after."""
         self._closed = False
         self._pid = os.getpid()
-        self._caller: int | None = None
 
     def interrupt(self, error: BaseException) -> None:
         """From another thread, make the call in progress, or else the next one, raise `error`."""
@@ -61,13 +65,13 @@ class Side(ABC):
         self._closed = True
         self.interrupt(UsageError(f"The {type(self).__name__} was closed during a sync."))
         # A signal handler cannot wait for the call that it has interrupted, and a forked child owns nothing.
-        if self._caller == threading.get_ident() or self._pid != os.getpid():
+        running, thread = self._turn
+        if (running.locked() and thread == threading.get_ident()) or self._pid != os.getpid():
             return
-        if self._lock.acquire(timeout=self._waiter.timeout):
-            try:
-                self._release()
-            finally:
-                self._lock.release()
+        mine = threading.Lock()
+        with mine, contextlib.suppress(DeadlineError):
+            Waiter(self._waiter.timeout).until(lambda: self._claim(mine), "the sync to end")
+            self._release()
 
     def __enter__(self: E) -> E:
         return self
@@ -77,36 +81,60 @@ class Side(ABC):
     ) -> None:
         self.close()
 
-    @contextlib.contextmanager
-    def _call(self) -> Iterator[None]:
+    def _call(self, work: Callable[[], T]) -> T:
+        """Run `work` as the one call in progress, on any thread, and clean up if it fails.
+
+        A Ctrl-C can land between any two steps of Python, those of a context manager included. Only a `with` on a
+        bare lock is sure to be undone, so each call brings its own, and the side is busy while that one is held.
+        """
         name = type(self).__name__
-        if self._closed:
-            raise UsageError(f"This {name} is closed. Make a new one.")
         if self._pid != os.getpid():
             raise UsageError(f"This {name} belongs to process {self._pid}. Make a new one after a fork.")
-        if not self._lock.acquire(blocking=False):
-            raise UsageError(f"This {name} is already in a sync. Call it from one thread at a time.")
+        mine = threading.Lock()
         try:
-            self._caller = threading.get_ident()
-            yield
+            with mine:
+                claimed = self._claim(mine)
+                if self._closed:
+                    raise UsageError(f"This {name} is closed. Make a new one.")
+                if not claimed:
+                    raise UsageError(f"This {name} is already in a sync. Call it from one thread at a time.")
+                return self._attempt(work)
+        finally:
+            if self._closed and self._turn[0] is mine:
+                self.close()
+
+    def _claim(self, mine: threading.Lock) -> bool:
+        with self._claiming:
+            if self._turn[0].locked():
+                return False
+            self._turn = mine, threading.get_ident()
+            return True
+
+    def _attempt(self, work: Callable[[], T]) -> T:
+        try:
+            if self._unsettled:  # a second Ctrl-C cut the last clean-up short
+                self._abandon(KeyboardInterrupt())
+            self._unsettled = True
+            result = work()
+            self._unsettled = False
+            return result
         except BaseException as cause:
             if not _is_out_of_memory(cause):
                 self._fail(cause)
                 raise
-            error = ResourceError(f"The {name.lower()} ran out of memory. Free some, and sync again: {cause}")
+            name = type(self).__name__.lower()
+            error = ResourceError(f"The {name} ran out of memory. Free some, and sync again: {cause}")
             self._fail(error)
             _forget_locals(cause)
             raise error from cause
         finally:
-            self._waiter.interruption = self._caller = None
-            self._lock.release()
-            if self._closed:
-                self.close()
+            self._waiter.interruption = None
 
     def _fail(self, error: BaseException) -> None:
         if self._abandon(error):
             # A stream's own exception carries it too, so that one handler serves every failure.
             vars(error)["weights_touched"] = True
+        self._unsettled = False
         _forget_locals(error)
 
     def _use(self, device: Device) -> contextlib.AbstractContextManager[object]:

@@ -2,14 +2,14 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
 import torch
 
 from crosscard.errors import UsageError
-from crosscard.sync.format.manifest import TensorSpec, check_count, parse_manifest
+from crosscard.sync.format.manifest import TensorSpec, check_count, parse_manifest, some
 
 Held = torch.nn.Module | Mapping[str, torch.Tensor]
 _READERS: tuple[Callable[[torch.Tensor], Any], ...] = (
@@ -41,7 +41,9 @@ def manifest_of(weights: Held) -> list[TensorSpec]:
     for name, tensor in tensors.items():
         check_tensor(name, tensor)
         by_memory = tensor.numel() and not (is_sharded(tensor) or tensor.is_conj() or tensor.is_neg())
-        first = first_names.setdefault((tensor.device, _locate(tensor)) if by_memory else id(tensor), name)
+        # Offloaded tensors all have the same address, so their storages tell them apart.
+        space = tensor.untyped_storage() if by_memory and _is_offloaded(tensor) else tensor.device
+        first = first_names.setdefault((space, _locate(tensor)) if by_memory else id(tensor), name)
         rows.append((name, tensor.dtype, tensor.shape, None if first == name else first))
     return parse_manifest(rows)
 
@@ -67,6 +69,29 @@ def check_tensor(name: str, tensor: object) -> None:
         raise UsageError(f"{name!r} is a sparse, quantised, nested or meta tensor. Give its values as a dense tensor.")
 
 
+def check_loaded(name: str, tensor: torch.Tensor) -> None:
+    if _is_offloaded(tensor):
+        raise _offloaded([name])
+
+
+def _is_offloaded(tensor: Any) -> bool:
+    """Whether its storage was shrunk from under it, as by `untyped_storage().resize_(0)`."""
+    if is_sharded(tensor):
+        tensor = tensor._local_tensor
+    if tensor.is_contiguous():
+        span = tensor.numel()
+    else:
+        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return bool(span and tensor.untyped_storage().nbytes() < (tensor.storage_offset() + span) * tensor.itemsize)
+
+
+def _offloaded(names: Sequence[str]) -> UsageError:
+    return UsageError(
+        f"The storage of {some(names)} has been freed or shrunk, as offloading does. "
+        "Load the weights back before the sync."
+    )
+
+
 class Survey:
     """The manifest of weights that stay put. It is the same object from sync to sync until a tensor moves."""
 
@@ -75,12 +100,17 @@ class Survey:
         self.device = device_of(tensors.values())
         self.sharded = any(map(is_sharded, tensors.values()))
         self._names = list(tensors)
+        self._offloaded = [name for name, tensor in tensors.items() if _is_offloaded(tensor)]
         self._places = None if self.sharded else _places(tensors)
+
+    def check_loaded(self) -> None:
+        if self._offloaded:
+            raise _offloaded(self._offloaded)
 
     @classmethod
     def of(cls, tensors: Mapping[str, torch.Tensor], last: "Survey | None") -> "Survey":
         # A new value that is no plain tensor fails the comparison, and gets its error from the new survey.
         with contextlib.suppress(TypeError, RuntimeError):
-            if last and last._names == list(tensors) and last._places == _places(tensors):
+            if last and not last._offloaded and last._names == list(tensors) and last._places == _places(tensors):
                 return last
         return cls(tensors)

@@ -112,6 +112,14 @@ class Channel:
             while True:  # ends at its last words, or at the end of the stream
                 self.poll()
 
+    def hung_up(self) -> bool:
+        """Whether either end has hung up. Unlike the other methods, it reads nothing, and any thread may call it."""
+        if (descriptor := self.socket.fileno()) < 0:
+            return True
+        poller = select.poll()
+        poller.register(descriptor, select.POLLRDHUP)
+        return bool(poller.poll(0))
+
     def next(self, what: str) -> Message:
         return self.waiter.until(self.poll, f"{self.peer} to {what}", [self.socket])
 

@@ -24,9 +24,9 @@ class Listener:
         self._address = address
         self._local_socket = f"crosscard-{secrets.token_hex(16)}"
         self.sockets = [_bind(address)]
-        self._unlink = None
+        self._unlink: weakref.finalize[..., Listener] | None = None
         if address.host is None:
-            self._unlink = weakref.finalize(self, _unlink, address.text, os.stat(address.text).st_ino, os.getpid())
+            self._own_file()
         else:
             # Only a Unix socket can pass the ring. An abstract one leaves no file, and stops at the host's edge.
             self.sockets.append(own(socket.socket(socket.AF_UNIX)))
@@ -40,6 +40,20 @@ class Listener:
                 sock, _ = listening.accept()
                 return Channel(sock, "a new receiver", Waiter(min(timeout, _HANDSHAKE_SECONDS)))
         return None
+
+    def keep_bound(self, needed: bool) -> None:
+        """Bind the socket's file again if it was deleted. A failure raises only if a receiver is `needed`."""
+        if self._unlink is None or _inode(self._address.text) == self._inode:
+            return
+        try:
+            sock = _bind(self._address)
+        except UsageError as error:
+            if needed:
+                raise UsageError(f"The sender's socket file was deleted or replaced. {error}") from None
+            return
+        old, self.sockets[0] = self.sockets[0], sock
+        self._own_file()
+        old.close()
 
     def greet(self, channel: Channel) -> Hello:
         if channel.local:
@@ -65,6 +79,12 @@ class Listener:
             self._unlink()
         for sock in self.sockets:
             sock.close()
+
+    def _own_file(self) -> None:
+        if self._unlink:
+            self._unlink.detach()
+        self._inode = _inode(self._address.text)
+        self._unlink = weakref.finalize(self, _unlink, self._address.text, self._inode, os.getpid())
 
 
 def _bind(address: Address) -> socket.socket:
@@ -94,7 +114,15 @@ def _clear_stale(path: str) -> None:
             os.unlink(path)
 
 
+def _inode(path: str) -> int:
+    """That of the file at `path`, or 0 if there is none."""
+    try:
+        return os.stat(path).st_ino
+    except OSError:
+        return 0
+
+
 def _unlink(path: str, inode: int, pid: int) -> None:
     with contextlib.suppress(FileNotFoundError):
-        if os.getpid() == pid and os.stat(path).st_ino == inode:
+        if os.getpid() == pid and _inode(path) == inode:
             os.unlink(path)

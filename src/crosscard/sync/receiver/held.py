@@ -13,7 +13,11 @@ from crosscard.sync.weights import Held, Survey, tensors_of
 
 
 class HeldTarget(Target):
-    """A Module or mapping with the sender's names and shapes, written in place."""
+    """A Module or mapping with the sender's names and shapes, written in place.
+
+    Its routes last from sync to sync, so they own no memory: a tensor that the user replaces is freed at once.
+    They are valid from `check`, which finds each tensor still in its place and holds it there, until `let_go`.
+    """
 
     def __init__(self, weights: Held) -> None:
         if not isinstance(weights, torch.nn.Module | Mapping):
@@ -23,6 +27,7 @@ class HeldTarget(Target):
         self._accepted: dict[str, TensorSpec] = {}
         self._agreed: set[TensorSpec] = set()
         self._routes: list[Route] | None = None
+        self._storages: list[torch.UntypedStorage] = []
         self._look()
 
     def manifest(self) -> Sequence[TensorSpec]:
@@ -44,21 +49,27 @@ class HeldTarget(Target):
         return {name: spec.dtype for name, spec in self._accepted.items()}
 
     def check(self) -> None:
-        survey = self._look()
+        tensors = tensors_of(self._weights)
+        survey = self._look(tensors)
+        survey.check_loaded()
+        self._storages = list(map(torch.Tensor.untyped_storage, tensors.values()))
         if self._routes is None:
             if changed := sorted({spec.name for spec in self._agreed.symmetric_difference(survey.manifest)}):
                 raise MismatchError(
                     f"The receiver's {some(changed)} changed in name, shape, dtype or tie. Sync again to reconnect."
                 )
-            tensors = tensors_of(self._weights)
-            self._routes = [Route.whole(name, tensors[name].detach()) for name in self._accepted]
+            self._routes = [Route.whole(name, _borrow(tensors[name])) for name in self._accepted]
 
     def open(self) -> Sequence[Route] | None:
         return self._routes
 
-    def _look(self) -> Survey:
+    def let_go(self) -> None:
+        """The version is over, whether or not it arrived."""
+        self._storages = []
+
+    def _look(self, tensors: Mapping[str, torch.Tensor] | None = None) -> Survey:
         """Notice tensors that were replaced or moved since the last look."""
-        tensors = tensors_of(self._weights)
+        tensors = tensors or tensors_of(self._weights)
         survey = Survey.of(tensors, self._survey)
         if survey is not self._survey:
             if unwritable := self._unwritable(tensors, survey):
@@ -87,3 +98,11 @@ class HeldTarget(Target):
             )
             or tensor.untyped_storage().data_ptr() not in live
         ]
+
+
+def _borrow(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of the tensor that does not keep its memory alive."""
+    owner = tensor.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(owner.data_ptr(), tensor.device, owner.nbytes())
+    view = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return view.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -62,18 +62,20 @@ class Receiver(Side):
 
     def receive(self) -> Report:
         """Wait for the next version, and return once the weights hold it. Leave them alone until then."""
-        with self._call():
-            return self._receive(*self._connect())
+        return self._call(lambda: self._receive(*self._connect()))
 
     def prepare(self) -> None:
         """Connect, and check the sender's manifest, without writing. Pairs with `Sender.prepare`."""
-        with self._call():
+
+        def prepare() -> None:
             connection = self._connect()[0]
             with self._use(connection.device):
                 if isinstance(message := self._next(connection), Begin):
                     connection.early = message
                 else:
                     self._answer(connection, message)
+
+        self._call(prepare)
 
     def _receive(self, connection: _Connection, inlet: Inlet) -> Report:
         with self._use(connection.device):
@@ -82,7 +84,11 @@ class Receiver(Side):
             if connection.subscriber is None:
                 raise ProtocolError("The sender began a version before it offered a manifest.")
             started = time.perf_counter()
-            report = connection.subscriber.receive(connection.channel, inlet, message)
+            try:
+                report = connection.subscriber.receive(connection.channel, inlet, message)
+            finally:
+                if isinstance(self._target, HeldTarget):
+                    self._target.let_go()
         return dataclasses.replace(report, seconds=time.perf_counter() - started)
 
     def _connect(self) -> tuple[_Connection, Inlet]:
@@ -96,13 +102,13 @@ class Receiver(Side):
         else:
             return self._connection, self._connection.inlet
         # The sender left before this call. Carry on if one is there now; after a failure, only if it is trying again.
-        self._release()
+        self._disconnect(None)
         brief = Waiter(min(GRACE, self._waiter.timeout))
         try:
             return self._dial(brief, brief if failed else self._waiter)
         except DeadlineError:
             if self._connection is None or (failed and self._connection.idle):
-                self._release()
+                self._disconnect(None)
                 raise lost from None
             raise
 
@@ -155,6 +161,8 @@ class Receiver(Side):
 
     def _release(self) -> None:
         self._disconnect(None)
+        if self._closed:
+            vars(self).pop("_target", None)
 
     def _disconnect(self, error: BaseException | None) -> None:
         connection, self._connection = self._connection, None

@@ -21,6 +21,7 @@ from crosscard.sync.receiver.assembler import Assembler
 from crosscard.sync.receiver.inlet import Inlet
 from crosscard.sync.receiver.target import Target
 from crosscard.sync.report import Report
+from crosscard.sync.weights import check_loaded
 
 
 class Subscriber:
@@ -46,6 +47,8 @@ class Subscriber:
         except KeyError as error:
             raise ProtocolError(f"The sender's image lacks {error}, which this receiver accepted.") from None
         self._routes: Sequence[Route] | None = None
+        self._destinations: list[torch.Tensor] = []
+        self._addresses: list[int] = []
         self._writer: Writer | None = None
         self._told: Holding | None = None
         self.touched = False
@@ -74,9 +77,14 @@ class Subscriber:
 
     def _open(self) -> Writer | None:
         routes = self._target.open()
-        if routes is not self._routes:
+        # A writer keeps addresses, and a storage that was offloaded and brought back has a new one.
+        if routes is not self._routes or self._addresses != list(map(torch.Tensor.data_ptr, self._destinations)):
             self._routes = self._writer = None
+            self._destinations = [route.destination for route in routes or ()]
+            self._addresses = list(map(torch.Tensor.data_ptr, self._destinations))
             if routes is not None:
+                for route in routes:
+                    check_loaded(route.name, route.destination)
                 self._writer = make_writer(self.image, place(routes, self.image, self._indices), self._device)
                 self._routes = routes
         return self._writer

@@ -39,6 +39,7 @@ class Peers:
             accepting_until = time.monotonic() + self._waiter.timeout
             while time.monotonic() < accepting_until and (channel := self._listener.accept(self._waiter.timeout)):
                 self._take(channel, outlet, needed=len(self.linked) < minimum)
+            self._listener.keep_bound(needed=len(self.linked) < minimum)
             if len(self.linked) >= minimum:
                 return True
             if self._death and time.monotonic() > self._death[1]:

@@ -64,12 +64,9 @@ class Sender(Side):
 
     @property
     def connected(self) -> int:
-        """How many receivers are alive and have accepted the last manifest."""
-        if self._peers is None:
-            return 0
-        if not self._lock.locked():
-            self._peers.prune()
-        return sum(peer.dtypes is not None for peer in self._peers.linked)
+        """How many receivers are alive and have accepted the last manifest. Any thread may ask, at any time."""
+        linked = list(self._peers.linked) if self._peers else []
+        return sum(peer.dtypes is not None and not peer.channel.hung_up() for peer in linked)
 
     def send(self, weights: Weights, manifest: Manifest | None = None) -> Report:
         """Return once every receiver holds `weights`. Leave them unchanged until then.
@@ -82,30 +79,31 @@ class Sender(Side):
         source = Source(weights)
 
         def send() -> Report | None:
-            with self._call():
-                source.inspect(self._survey, look_ahead=self._peers is None)
-                return None if source.only_gathers else self._send(source, manifest, started)
+            source.inspect(self._survey, look_ahead=self._peers is None)
+            return None if source.only_gathers else self._send(source, manifest, started)
 
-        return on_every_rank(source, send)
+        return on_every_rank(source, lambda: self._call(send))
 
     def send_source(self, source: Source, manifest: Manifest | None) -> Report:
         """`send`, for an integration that has inspected the weights, and sees to the stream's end and other ranks."""
-        with self._call():
-            return self._send(source, manifest, time.perf_counter())
+        return self._call(lambda: self._send(source, manifest, time.perf_counter()))
 
     def prepare(self, manifest: Manifest, device: torch.device | str) -> None:
         """Connect, and check `manifest` with every receiver, without writing. The weights will come from `device`."""
-        with self._call():
+
+        def prepare() -> None:
             specs = self._parse(manifest)
             outlet = self._open(torch.device(device))
             with self._use(outlet.device):
                 self._agree(self._admit(outlet), outlet, specs, offer_again=True)
 
+        self._call(prepare)
+
     def disconnect(self) -> None:
         """Drop every receiver. The next sync waits for them again, and is dense."""
         self._waiter.interruption = None
-        if self._peers:
-            self._peers.drop()
+        if self._peers and not self._closed:
+            self._call(self._peers.drop)
 
     def _send(self, source: Source, manifest: Manifest | None, started: float) -> Report:
         self._survey = source.survey

@@ -22,7 +22,7 @@ from crosscard.sync.format.manifest import (
 )
 from crosscard.sync.report import Report
 from crosscard.sync.sender.sharded import broadcast_outcome, is_other_rank, receive_outcome, whole
-from crosscard.sync.weights import Held, Survey, check_tensor, device_of, is_sharded, tensors_of
+from crosscard.sync.weights import Held, Survey, check_loaded, check_tensor, device_of, is_sharded, tensors_of
 
 _LOOK_AHEAD_BYTES = 64 << 20
 Weights = Held | Iterable[tuple[str, torch.Tensor]]
@@ -67,6 +67,7 @@ class Source:
     def _gather(self, item: Any) -> Any:
         if isinstance(item, tuple | list) and len(item) == 2 and is_sharded(item[1]):
             self.sharded = True
+            check_loaded(*item)
             return item[0], whole(item[1])
         return item
 
@@ -78,6 +79,7 @@ class Source:
         if self.held is not None:
             self.survey = Survey.of(self.held, last)
             self.device, self.sharded = self.survey.device, self.survey.sharded
+            self.survey.check_loaded()
             return
         room = _LOOK_AHEAD_BYTES if look_ahead else -1
         for name, tensor in map(_pair, islice(self._rest(), MAX_TENSORS)):
@@ -169,4 +171,5 @@ def _pair(item: Any) -> tuple[str, torch.Tensor]:
             f"The stream gave a {type(item).__name__}, not a (name, tensor) pair. Try `model.named_parameters()`."
         )
     check_tensor(*item)
+    check_loaded(*item)
     return item[0], item[1]
