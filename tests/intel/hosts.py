@@ -7,7 +7,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from tests.intel.stack import ROOT, driver_python, scratch
+from tests.intel.stack import ROOT, driver_python
+from tests.level_zero.hosts import scratch
 
 # Revision and device id, graphics IP version, GiB and tiles. An A770 of revision 0 would be a prototype.
 KINDS = {

@@ -1,6 +1,5 @@
 """Where `.ci/intel-env` put Intel's software, and how to start it. `.ci/run intel` fetches it."""
 
-import atexit
 import functools
 import os
 import shlex
@@ -15,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import crosscard
+from tests.level_zero.hosts import scratch
 
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "crosscard-ci"
 FOLDER = Path(os.environ.get("CROSSCARD_CI_CACHE") or _CACHE) / "intel"
@@ -81,13 +81,6 @@ def driver_python(packages=True, loader=None):
     python.write_text(f'#!/bin/sh\nLD_LIBRARY_PATH={shlex.quote(str(folder))} exec {shlex.join(command)} "$@"\n')
     python.chmod(0o755)
     return str(python)
-
-
-@functools.cache
-def scratch():
-    folder = Path(tempfile.mkdtemp(prefix="crosscard-intel-"))
-    atexit.register(shutil.rmtree, folder)
-    return folder
 
 
 @functools.cache

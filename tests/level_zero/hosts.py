@@ -84,12 +84,12 @@ def require_headers():
 @functools.cache
 def bare_python():
     """An interpreter with no package at all: no crosscard, and no torch."""
-    venv.create(_scratch() / "bare", symlinks=True)
-    return str(_scratch() / "bare/bin/python")
+    venv.create(scratch() / "bare", symlinks=True)
+    return str(scratch() / "bare/bin/python")
 
 
 @functools.cache
-def _scratch():
+def scratch():
     folder = Path(tempfile.mkdtemp(prefix="crosscard-test-driver-"))
     atexit.register(shutil.rmtree, folder)
     return folder
@@ -101,7 +101,7 @@ def _driver():
     # The loader rejects a driver that lacks any table, so those that driver.c leaves out are exported empty.
     declared = "".join(header.read_text() for header in HEADERS.glob("ze*_ddi.h"))
     getters = sorted(set(re.findall(r"^(ze\w?Get\w+ProcAddrTable)\(", declared, re.MULTILINE)))
-    stubs, library = _scratch() / "stubs.c", _scratch() / "libze_test_driver.so"
+    stubs, library = scratch() / "stubs.c", scratch() / "libze_test_driver.so"
     stubs.write_text("".join(f"__attribute__((weak)) int {name}(void) {{ return 0; }}\n" for name in getters))
     subprocess.run(["cc", "-shared", "-fPIC", "-Wall", "-Werror", "-o", library, HERE / "driver.c", stubs], check=True)
     return library

@@ -61,7 +61,7 @@ def read_as_vllm(device: str, shown: list[str], index: int) -> dict[str, str]:
     import torch
 
     step(IMPORTING_VLLM, _SLOW)
-    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_PLUGINS="")
+    os.environ["VLLM_NO_USAGE_STATS"] = "1"
     try:
         # vLLM's XPU platform puts a query of its own in the place of torch's, as it is imported.
         from vllm.platforms import current_platform

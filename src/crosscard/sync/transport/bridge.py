@@ -82,9 +82,11 @@ class Bridge:
     def fetch(self, slot: int, size: int, after: Event = None) -> None:
         """Start taking a slot from the ring to where the card can read it.
 
-        On XPU that is the card itself, so `after` is the end of the card's last use of the slot, as for `upload`.
+        On XPU that is the card itself, so it waits for `after`, the end of the card's last use of the slot. With none,
+        it waits for all the work queued so far.
         """
         if self._uploader and size:
+            after = self._device.record_event() if after is None else after
             upload = self._uploader.start(self.buffers[slot][:size], self.host[slot][:size], after)
             upload.add_done_callback(lambda _: self)  # a stuck upload keeps this alive, and so the ring pinned
             self._copies[slot] = [upload]
