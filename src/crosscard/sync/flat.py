@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.dlpack import to_dlpack
+from torch._C import _from_dlpack, _to_dlpack
 
 Flat = Any
 """A one-dimensional array of bytes: NumPy's on the CPU, and torch's on a card. Both slice alike."""
@@ -17,7 +17,7 @@ Flat = Any
 def flat(data: torch.Tensor) -> Flat:
     """On the CPU, the view is valid until the tensor's storage is resized."""
     # `numpy` forbids its tensor's storage ever to be resized, which is how weights are offloaded. So it gets an alias.
-    return torch.from_dlpack(to_dlpack(data)).numpy() if data.is_cpu else data
+    return _from_dlpack(_to_dlpack(data)).numpy() if data.is_cpu else data
 
 
 class _Bytes:

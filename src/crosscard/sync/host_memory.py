@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import psutil
 
+from crosscard.sync.descriptors import blame_descriptors
+
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
@@ -45,6 +47,7 @@ def _limits() -> list[_Limit]:
 def _read(file: Path) -> int | None:
     try:
         limit = int(file.read_text())
-    except (OSError, ValueError):  # no such group in this container, or "max"
+    except (OSError, ValueError) as error:  # no such group in this container, or "max"
+        blame_descriptors(error)
         return None
     return limit if limit < 1 << 62 else None

@@ -15,6 +15,7 @@ import torch
 from crosscard.errors import DeadlineError, ResourceError, UsageError
 from crosscard.sync.control.address import Address
 from crosscard.sync.control.waiting import Waiter
+from crosscard.sync.descriptors import descriptor_shortage, lacks_descriptors
 from crosscard.sync.device import Device
 
 E = TypeVar("E", bound="Side")
@@ -119,11 +120,14 @@ class Side(ABC):
             self._unsettled = False
             return result
         except BaseException as cause:
-            if not _is_out_of_memory(cause):
+            if _is_out_of_memory(cause):
+                name = type(self).__name__.lower()
+                error = ResourceError(f"The {name} ran out of memory. Free some, and sync again: {cause}")
+            elif lacks_descriptors(cause):
+                error = descriptor_shortage(cause)
+            else:
                 self._fail(cause)
                 raise
-            name = type(self).__name__.lower()
-            error = ResourceError(f"The {name} ran out of memory. Free some, and sync again: {cause}")
             self._fail(error)
             _forget_locals(cause)
             raise error from cause

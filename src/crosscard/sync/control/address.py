@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from crosscard.errors import ProtocolError, UsageError
+from crosscard.sync.descriptors import need_descriptors
 
 MAX_PATH = 107
 HANDSHAKE_MESSAGE = 4096
@@ -55,6 +56,7 @@ class Address:
                 raise ValueError("it needs a host and a port, and nothing more")
             host = str(socket.getaddrinfo(parts.hostname, parts.port, type=socket.SOCK_STREAM)[0][4][0])
         except (ValueError, OSError) as error:
+            need_descriptors(2)  # without them, the resolver says that the name is unknown
             raise UsageError(f"Cannot use the address {text!r}: {error}. Write tcp://host:port.") from None
         number = ipaddress.ip_address(host)
         number = getattr(number, "ipv4_mapped", None) or number

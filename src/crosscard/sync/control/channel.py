@@ -14,6 +14,7 @@ import msgspec
 from crosscard.errors import CrosscardError, PeerLostError, ProtocolError
 from crosscard.sync.control.messages import PROTOCOL, AnyMessage, Failure, Goodbye, Message
 from crosscard.sync.control.waiting import Waiter
+from crosscard.sync.descriptors import blame_descriptors, need_descriptors
 from crosscard.text import printable
 
 MAX_MESSAGE = 64 << 20
@@ -25,6 +26,7 @@ _HEADER = struct.Struct("<2sHI")
 _MAGIC = b"XC"
 _ENCODER = msgspec.msgpack.Encoder()
 _DECODER = msgspec.msgpack.Decoder(AnyMessage)
+_TRUNCATED = int(socket.MSG_CTRUNC)
 _FD_SPACE = socket.CMSG_LEN(array.array("i").itemsize)
 # An idle receiver sends nothing, so only keepalives can tell it that the sender's host has gone or restarted.
 _TCP_OPTIONS = {socket.TCP_NODELAY: 1, socket.TCP_KEEPIDLE: 2, socket.TCP_KEEPINTVL: 2, socket.TCP_KEEPCNT: 30}
@@ -92,6 +94,7 @@ class Channel:
         except OSError as error:
             if isinstance(error, CrosscardError):
                 raise
+            blame_descriptors(error)
             self.check_alive()
             raise self._lost() from None
 
@@ -146,9 +149,11 @@ class Channel:
 
     def _fill(self) -> None:
         try:
-            data, rights, _, _ = self.socket.recvmsg(1 << 16, _FD_SPACE, socket.MSG_CMSG_CLOEXEC)
+            data, rights, flags, _ = self.socket.recvmsg(1 << 16, _FD_SPACE, socket.MSG_CMSG_CLOEXEC)
         except OSError:
             raise self._lost() from None
+        if flags & _TRUNCATED:  # the kernel drops a descriptor that there is no room for
+            need_descriptors(1)
         for _, _, raw in rights:
             if self.descriptor is not None:
                 os.close(self.descriptor)

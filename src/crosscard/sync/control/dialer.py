@@ -9,6 +9,7 @@ from crosscard.sync.control.address import HANDSHAKE_MESSAGE, Address, check_sam
 from crosscard.sync.control.channel import MAX_MESSAGE, Channel
 from crosscard.sync.control.messages import Admit, Challenge, Proof
 from crosscard.sync.control.waiting import Waiter
+from crosscard.sync.descriptors import blame_descriptors
 
 
 def reach(address: Address, patience: Waiter) -> socket.socket:
@@ -63,7 +64,11 @@ def _connect_locally(name: str) -> socket.socket | None:
 
 
 def _connect(family: socket.AddressFamily, target: str | tuple[str, int], timeout: float) -> socket.socket:
-    sock = socket.socket(family)
+    try:
+        sock = socket.socket(family)
+    except OSError as error:
+        blame_descriptors(error)  # callers take any OSError to mean that no sender is there
+        raise
     try:
         sock.settimeout(timeout)
         sock.connect(target)

@@ -4,15 +4,17 @@ import contextlib
 import errno
 import os
 import secrets
+import select
 import socket
 import stat
 import weakref
 
-from crosscard.errors import ProtocolError, UsageError
+from crosscard.errors import ProtocolError, ResourceError, UsageError
 from crosscard.sync.control.address import HANDSHAKE_MESSAGE, Address, check_same_user
 from crosscard.sync.control.channel import MAX_MESSAGE, Channel, own
 from crosscard.sync.control.messages import Admit, Challenge, Hello, Proof
 from crosscard.sync.control.waiting import Waiter
+from crosscard.sync.descriptors import need_descriptors
 
 _HANDSHAKE_SECONDS = 5.0
 
@@ -21,6 +23,7 @@ class Listener:
     """The sockets that receivers connect to, and the sender's half of the handshake."""
 
     def __init__(self, address: Address) -> None:
+        need_descriptors(2)
         self._address = address
         self._local_socket = f"crosscard-{secrets.token_hex(16)}"
         self.sockets = [_bind(address)]
@@ -36,9 +39,18 @@ class Listener:
     def accept(self, timeout: float) -> Channel | None:
         """A waiting connection, not yet trusted."""
         for listening in self.sockets:
-            with contextlib.suppress(BlockingIOError, ConnectionAbortedError):
+            try:
                 sock, _ = listening.accept()
-                return Channel(sock, "a new receiver", Waiter(min(timeout, _HANDSHAKE_SECONDS)))
+            except (BlockingIOError, ConnectionAbortedError):
+                continue
+            except OSError:
+                # Without a descriptor to spare, accept fails even when nobody is waiting.
+                poller = select.poll()
+                poller.register(listening, select.POLLIN)
+                if poller.poll(0):
+                    raise
+                continue
+            return Channel(sock, "a new receiver", Waiter(min(timeout, _HANDSHAKE_SECONDS)))
         return None
 
     def keep_bound(self, needed: bool) -> None:
@@ -46,10 +58,11 @@ class Listener:
         if self._unlink is None or _inode(self._address.text) == self._inode:
             return
         try:
+            need_descriptors(2)
             sock = _bind(self._address)
-        except UsageError as error:
+        except (UsageError, ResourceError) as error:
             if needed:
-                raise UsageError(f"The sender's socket file was deleted or replaced. {error}") from None
+                raise type(error)(f"The sender's socket file was deleted or replaced. {error}") from None
             return
         old, self.sockets[0] = self.sockets[0], sock
         self._own_file()

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
+import msgspec
 import torch
 
 from crosscard.errors import MismatchError, UsageError
@@ -14,6 +15,9 @@ MAX_TENSORS = 250_000
 MAX_NAME = 512
 MAX_DIMS = 64
 MAX_BYTES = 1 << 42
+MAX_MANIFEST = (64 << 20) - 4096
+"""Bytes as it is sent: a control message, less room for what goes with it."""
+_LONGEST_ROW = 2 * 4 * MAX_NAME + 9 * MAX_DIMS + 64
 
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 _WRAPPERS = {
@@ -68,6 +72,13 @@ def parse_manifest(rows: Iterable[Sequence[Any]] | Mapping[str, Sequence[Any]]) 
     total = sum(spec.nbytes for spec in specs.values())
     if total > MAX_BYTES:
         raise UsageError(f"The weights take {total:,} bytes, and the limit is {MAX_BYTES:,}. Check their shapes.")
+    if len(specs) * _LONGEST_ROW > MAX_MANIFEST:
+        size = len(msgspec.msgpack.encode([(name, str(dtype), *rest) for name, dtype, *rest in specs.values()]))
+        if size > MAX_MANIFEST:
+            raise UsageError(
+                f"The names and shapes of the {len(specs):,} tensors take {size:,} bytes, "
+                f"and the limit is {MAX_MANIFEST:,}. Shorten the names, or fuse tensors."
+            )
     return list(specs.values())
 
 

@@ -6,9 +6,11 @@ torch.distributed, so the trainer's and vLLM's own groups never notice.
 
 import contextlib
 import ctypes
+import os
 import secrets
 import socket
 import threading
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
@@ -23,14 +25,35 @@ from crosscard.sync.control.address import family_of
 from crosscard.sync.control.channel import Channel
 from crosscard.sync.control.messages import TransportName, Welcome
 from crosscard.sync.control.waiting import start_daemon
+from crosscard.sync.descriptors import blame_descriptors, need_descriptors
 from crosscard.sync.device import Device
 
 _SENDER, _RECEIVER = 0, 1
+_DESCRIPTORS = 32
+"""Enough to form a gloo group. Its threads and the store's abort the process if they find none."""
 
+_groups: "weakref.WeakSet[Group]" = weakref.WeakSet()
 _stuck: list["_ClosedGroup"] = []
-# Nothing cancels gloo's or XCCL's work, and destroying a group waits for it. So this list outlives the interpreter.
-ctypes.pythonapi.Py_IncRef(ctypes.py_object(_stuck))
 _sweeping = threading.Lock()
+
+
+def _never_destroy(kept: object) -> None:
+    """Keep an object past the end of the interpreter."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
+
+
+def _disown_groups() -> None:
+    """In a forked child, destroying a group would wait for threads that only the parent has."""
+    global _sweeping
+    _never_destroy([*_groups, *_stuck])
+    _groups.clear()
+    _stuck.clear()
+    _sweeping = threading.Lock()  # another thread may have held it
+
+
+# Nothing cancels gloo's or XCCL's work, and destroying a group waits for it.
+_never_destroy(_stuck)
+os.register_at_fork(after_in_child=_disown_groups)
 
 
 def make_backend(transport: TransportName, store: Store, rank: int, host: str, timeout: timedelta) -> Any:
@@ -63,7 +86,9 @@ class Group:
         # Each slot's last work, so that gloo's thread is not left to free it during the interpreter's shutdown.
         self._spent: dict[int, Any] = {}
         self._in_call = False
+        _groups.add(self)
         _sweep()
+        need_descriptors(_DESCRIPTORS)
 
     def host(self, host: str) -> None:
         """Invite the receiver, and make the group."""
@@ -149,6 +174,7 @@ class Group:
         try:
             yield
         except RuntimeError as error:
+            blame_descriptors(error)
             self._channel.check_alive()
             raise PeerLostError(
                 f"The {self.transport} link with {self._channel.peer} failed: {error}. The next sync reconnects."

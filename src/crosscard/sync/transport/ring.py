@@ -8,6 +8,7 @@ import os
 import torch
 
 from crosscard.errors import ProtocolError, ResourceError
+from crosscard.sync.descriptors import blame_descriptors
 from crosscard.sync.format.frames import SLOT_BYTES, SLOTS
 from crosscard.sync.host_memory import available_host_memory
 
@@ -26,7 +27,9 @@ def create_ring() -> int:
         raise ResourceError(f"{shortage}, and {available >> 20} MiB are available. {step}")
     descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"crosscard-ring", _MFD_FLAGS)
     if descriptor < 0:
-        raise ResourceError(f"{shortage}, which the kernel refused: {os.strerror(ctypes.get_errno())}. {step}")
+        refusal = OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        blame_descriptors(refusal)
+        raise ResourceError(f"{shortage}, which the kernel refused: {refusal.strerror}. {step}")
     try:
         os.posix_fallocate(descriptor, 0, RING_BYTES)
         fcntl.fcntl(descriptor, _F_ADD_SEALS, _SEALS)
@@ -43,6 +46,7 @@ def map_ring(descriptor: int | None) -> torch.Tensor:
     try:
         memory = mmap.mmap(descriptor, RING_BYTES, mmap.MAP_SHARED | mmap.MAP_POPULATE)
     except OSError as error:
+        blame_descriptors(error)  # a mapping keeps one of its own
         raise ResourceError(
             f"Cannot map the ring's {RING_BYTES >> 20} MiB of memory: {error.strerror}. Raise `ulimit -v`."
         ) from None
