@@ -33,4 +33,4 @@ class ChecksumError(CrosscardError):
 
 
 class ResourceError(CrosscardError):
-    """The host or a card lacks the memory for a sync."""
+    """The host or a card lacks the memory for a sync, or the process the file descriptors."""
