@@ -19,6 +19,7 @@ def raw(tensor):
 
 
 def assert_same(sent, held):
+    assert held, "nothing to compare"
     for name, tensor in held.items():
         assert torch.equal(raw(sent[name].to(tensor.dtype)), raw(tensor)), name
 

@@ -23,6 +23,7 @@ def test_random_weights_through_a_sequence_of_syncs(address, device, seed):
             report = pair.sync(*form)
             assert_same(sent, held)
             assert (report.version, report.repaired) == (version, ())
+            assert (report.changed is None) == (version == 1)  # every form is compared with the snapshot
             change(random, sent)
 
 
@@ -198,7 +199,11 @@ def test_inference_mode_may_come_and_go(address, device):
     with torch.inference_mode():
         sent, held = model(device), model(device, seed=50)
     with Pair(address, held, delta=True) as pair:
-        with torch.inference_mode():
-            pair.sync(iter(sent.items()))
-        pair.sync(iter(sent.items()))
-    assert_same(sent, held)
+        for step, inference in enumerate([True, False, True]):
+            with torch.inference_mode():
+                nudge(sent, 0.01, seed=step)
+            in_mode = torch.inference_mode(inference)  # which holds for one thread alone
+            receiving = pair.threads.submit(in_mode(pair.receivers[0].receive))
+            report = in_mode(pair.sender.send)(iter(sent.items()))
+            assert (receiving.result(60).mode, report.repaired) == ("delta" if step else "dense", ())
+            assert_same(sent, held)

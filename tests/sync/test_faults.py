@@ -14,9 +14,11 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from msgspec.structs import replace
 
 from crosscard import CrosscardError, DeadlineError, PeerLostError, Receiver, ResourceError, Sender, UsageError
 from crosscard.sync.control.messages import Failure
+from crosscard.sync.device import Device
 from crosscard.sync.format.frames import SLOTS
 from crosscard.sync.sender.outlet import Outlet
 from tests.sync.pairs import Pair, assert_same, model, noise, nudge
@@ -121,12 +123,17 @@ def test_running_out_of_memory_while_encoding(address, device, monkeypatch):
     assert_same(weights, held)
 
 
-def test_the_receiver_that_held_up_the_sync_is_named(address):
+def test_the_receiver_that_held_up_the_sync_is_named(address, monkeypatch):
+    location = Device.location  # both are in this process, so each gives its thread's number as its own
+    monkeypatch.setattr(Device, "location", lambda device: replace(location(device), pid=threading.get_native_id()))
     with Pair(address, model(), model()) as pair:
-        pair.sync(model())
+        prompt = pair.threads.submit(pair.receivers[0].receive)
+        late = pair.threads.submit(lambda: pair.receivers[1].receive() and threading.get_native_id())
+        pair.sender.send(model())
+        prompt.result(60)
         pair.receivers[0]._waiter.timeout = 1
         waiting = pair.threads.submit(pair.receivers[0].receive)  # the other never calls
-        with pytest.raises(DeadlineError, match=rf"\(process {os.getpid()}\) held up the sync"):
+        with pytest.raises(DeadlineError, match=rf"while the receiver \(process {late.result(60)}\) held up the sync"):
             pair.sender.send(model())
         assert isinstance(waiting.exception(60), DeadlineError)
 

@@ -81,7 +81,8 @@ def test_a_name_twice(address, monkeypatch):
 
 def test_a_stream_with_no_manifest_fails_as_a_crash_does(address):
     held, weights = model(seed=50), model()
-    with Pair(address, held) as pair:
+    with Pair(address, held, delta=True) as pair:
+        pair.sync(model(seed=9))  # or the last sync would be dense as the first
         with pytest.raises(MismatchError, match="'embed' was sent with shape"):
             pair.sync([*list(weights.items())[:0:-1], ("embed", weights["q"])])
         assert "'embed'" in str(pair.outcomes[0])

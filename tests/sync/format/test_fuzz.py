@@ -112,16 +112,21 @@ def test_a_deeply_nested_message():
     assert parse(header(len(body)) + body) in ([], [messages.Ready()])  # newer Pythons have the stack to skip it
 
 
-@seeded
-@given(
-    st.lists(
-        st.tuples(st.just("w") | atoms, st.just("float32") | atoms, st.lists(numbers, max_size=4) | values), max_size=3
-    )
-)
-def test_manifests(rows):
-    with contextlib.suppress(CrosscardError):
-        for spec in parse_manifest(rows):
-            assert torch.empty(spec.shape, dtype=spec.dtype, device="meta").nbytes == spec.nbytes
+def test_manifests():
+    likely = st.tuples(st.just("w"), st.just("float32"), st.lists(numbers, max_size=4))
+    wild = st.tuples(st.just("w") | atoms, st.just("float32") | atoms, st.lists(numbers, max_size=4) | values)
+    accepted = []
+
+    @seeded
+    @given(st.tuples(likely) | st.lists(wild, max_size=3))
+    def check(rows):
+        with contextlib.suppress(CrosscardError):
+            for spec in parse_manifest(rows):
+                assert torch.empty(spec.shape, dtype=spec.dtype, device="meta").nbytes == spec.nbytes
+                accepted.append(spec)
+
+    check()
+    assert len(accepted) > 5
 
 
 def test_a_frame_that_passes_lies_within_the_ring_and_the_image():

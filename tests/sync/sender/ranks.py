@@ -34,6 +34,10 @@ def main(rank, rendezvous, address):
                 raise KeyError("the trainer's own fault")
             yield name, tensor
 
+    @torch.no_grad()
+    def step():
+        module[1].bias.add_(1)
+
     def send(label, sender, weights):
         try:
             report = sender.send(weights)
@@ -44,14 +48,18 @@ def main(rank, rendezvous, address):
 
     with Sender(f"{address}-unused", timeout=0.1) as sender:
         send("no receiver", sender, module)
+        freed = module[1].bias.detach().clone()
+        freed.to_local().untyped_storage().resize_(0)
+        send("offloaded", sender, {"bias": freed})
     with Sender(address, delta=True) as sender:
         send("first", sender, module)
-        with torch.no_grad():
-            module[1].bias.add_(1)
+        step()
         send("second", sender, module)
+        step()
         send("stream", sender, stream())
         send("failing stream", sender, stream(fail_at="1.bias"))
         send("misfit", sender, {**module.state_dict(), "extra": torch.ones(1)})
+        step()
         send("last", sender, module)
     dist.destroy_process_group()
 

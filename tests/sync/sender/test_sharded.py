@@ -9,7 +9,6 @@ import tempfile
 from pathlib import Path
 
 import pytest
-import torch
 
 from crosscard import CrosscardError, Receiver
 from tests.sync.pairs import assert_same
@@ -54,9 +53,8 @@ def test_every_rank_gets_the_report_and_the_receiver_the_whole_model(run):
     assert all(leader[label] == follower[label] for label in ("first", "second"))
     expected = build(seed=1).state_dict()
     assert_same(expected, versions[1])
-    with torch.no_grad():
-        expected["1.bias"] += 1
     for version in 2, 3, 4:
+        expected["1.bias"] += 1
         assert_same(expected, versions[version])
 
 
@@ -73,6 +71,7 @@ def test_a_sharded_stream_may_begin_with_a_plain_tensor(run):
     ("label", "kind", "words"),
     [
         ("no receiver", "DeadlineError", "0 came"),
+        ("offloaded", "UsageError", "storage of 'bias' has been freed"),
         ("misfit", "MismatchError", "'extra'"),
         ("failing stream", "KeyError", "own fault"),
     ],
