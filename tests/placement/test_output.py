@@ -17,6 +17,7 @@ ROUTINE = [
     '(APIServer pid=71) INFO:     127.0.0.1:40118 - "POST /sleep?level=0&mode=wait HTTP/1.1" 200 OK',
     "(APIServer pid=71) INFO 12-27 12:31:02 [api_router.py:39] Resetting prefix cache...",
     "(EngineCore pid=95) INFO 12-27 12:31:02 [block_pool.py:864] Successfully reset prefix cache",
+    "(EngineCore pid=95) WARNING 12-27 12:31:02 [sched.py:1] reset_connector called but no KV connector is configured.",
     "(APIServer pid=71) INFO 12-27 12:31:02 [api_router.py:42] wake up the engine with tags: ['scheduling']",
 ]
 NOTABLE = [
@@ -63,6 +64,12 @@ def test_a_failed_server_shows_its_last_lines_and_the_cause_above_them(start, op
     assert run.finish() == 3
     assert "the last lines of server:\n  | ValueError: no room\n  | ...\n  | 285\n" in run.err
     assert run.err.endswith("  | 299\ncrosscard: server failed with status 3\n")
+
+
+@pytest.mark.parametrize(("last", "status"), [("vllm.v1.engine.exceptions.EngineDeadError: See above", 1), ("bye", 0)])
+def test_a_lone_server_whose_engine_died_has_failed_whatever_its_status(start, last, status):
+    run = start("--server", python(f"print({last!r})"), "--quiet")
+    assert (run.finish(), f"  | {last}\n" in run.err) == (status, bool(status))
 
 
 def test_a_server_that_breaks_the_trainer_before_it_exits_is_shown_too(start):

@@ -5,6 +5,7 @@ TRL needs them to compute importance ratios under top-k, top-p or min-p. They ca
 """
 
 import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -47,10 +48,9 @@ def _top_k(trainer: Role) -> int | None:
     if os.path.isfile(flags.get("config", "")):
         with suppress(UsageError):  # a trainer's file can be in any format
             flags = read_config(flags["config"]) | flags
-    with suppress(ValueError):
-        if (top_k := int(flags.get("top-k", "0"))) > 0 and float(flags.get("temperature", "1")) > 0:
-            return top_k
-    return None
+    top_k = flags.get("top-k", "")
+    greedy = re.fullmatch(r"0+\.?0*", flags.get("temperature", ""))
+    return int(top_k) if re.fullmatch(r"[1-9][0-9]{0,8}", top_k) and not greedy else None
 
 
 def _obstacle(vllm: VllmCommand, install: VllmInstall | None, device: Device, environ: Mapping[str, str]) -> str | None:

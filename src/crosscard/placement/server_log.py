@@ -9,11 +9,12 @@ _CONTROL_ROUTES = (
     "|init_weight_transfer_engine|start_weight_update|update_weights|finish_weight_update"
 )
 _ROUTINE = re.compile(
-    rf"""(?:\([\w .=-]+\)\ )? INFO (?:
-        :\ +\S+\ -\ "(?:GET|POST)\ /(?:{_CONTROL_ROUTES})/?(?:\?\S*)?\ HTTP/[\d.]+"\ 200\ OK
-      | \ [\d :-]+\ \[[\w./:]+\]\ (?:
+    rf"""(?:\([\w .=-]+\)\ )? (?:
+        INFO:\ +\S+\ -\ "(?:GET|POST)\ /(?:{_CONTROL_ROUTES})/?(?:\?\S*)?\ HTTP/[\d.]+"\ 200\ OK
+      | (?:INFO|WARNING)\ [\d :-]+\ \[[\w./:]+\]\ (?:
             Resetting\ (?:prefix|encoder|multi-modal)\ cache\.\.\.
           | Successfully\ reset\ prefix\ cache
+          | reset_connector\ called\ but\ no\ KV\ connector\ is\ configured\.
           | wake\ up\ the\ engine\ with\ tags:\ \['scheduling'\]
           | Waiting\ for\ in-flight\ requests\ to\ complete\ before\ sleeping\.\.\.
         )
@@ -28,6 +29,11 @@ _EXCEPTIONS = 5
 def is_routine(line: str) -> bool:
     """Whether the line only reports that one of a sync's control requests succeeded."""
     return _ROUTINE.fullmatch(line) is not None
+
+
+def engine_died(tail: Sequence[str]) -> bool:
+    """vLLM exits with status 0 after that, so only its output tells."""
+    return any("EngineDeadError: " in line for line in tail)
 
 
 def last_words(tail: Sequence[str]) -> list[str]:

@@ -13,7 +13,7 @@ from crosscard.placement import processes
 from crosscard.placement.console import Console, Relay, View
 from crosscard.placement.plan import Plan, RolePlan
 from crosscard.placement.request import TRAINER
-from crosscard.placement.server_log import last_words
+from crosscard.placement.server_log import engine_died, last_words
 from crosscard.placement.stopping import Stopper
 from crosscard.placement.sweeper import Sweeper
 
@@ -75,7 +75,7 @@ class _Role:
         if code is None:
             return None
         if code == 0:
-            return _Ending(f"{self.name} finished", 0)
+            return _Ending(f"{self.name} {'finished' if self.name == TRAINER else 'ended'}", 0)
         if code > 0:
             return _Ending(f"{self.name} failed with status {code}", code, self)
         return _Ending(f"{self.name} was ended by signal {-code} ({signal.strsignal(-code)})", 128 - code, self)
@@ -120,6 +120,9 @@ class Supervisor:
             self._console.say(f"{ending}; stopping")
         self._stop()
         self._drain()
+        if ending.status == 0 and TRAINER not in self._plan.roles:  # with a trainer, its success settles that
+            failed = [role for role in self._roles if engine_died(role.relay.tail.copy())]
+            ending = _Ending(f"the engine of {failed[0].name} died", 1) if failed else ending
         tails = {role.name: tuple(role.relay.tail.copy()) for role in failed}
         for name, tail in tails.items():
             if name != TRAINER and tail:
