@@ -72,6 +72,14 @@ PATCHES = {
         _ALL_VLLM,
         "refuse",
     ),
+    "loaded": Patch(
+        "vllm",
+        ("vllm.v1.worker.worker_base",),
+        ("WorkerWrapperBase.__getattr__",),
+        "Copies of the weights that a forward pass makes can be renewed only if the model was seen before its first.",
+        _ALL_VLLM,
+        "report",
+    ),
     "backend-calls": Patch(
         "vllm",
         ("vllm.v1.worker.worker_base",),

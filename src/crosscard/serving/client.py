@@ -4,18 +4,22 @@ import logging
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, Literal, TypeVar, cast, get_args
 
+import torch
+
 from crosscard.errors import CrosscardError, DeadlineError, UsageError
 from crosscard.serving.addresses import default_address, server_urls
 from crosscard.serving.calls import run_with_requests
 from crosscard.serving.control import MAX_TIMEOUT, Connect, PauseMode, ServerControl
+from crosscard.serving.policy.guard import CheckMode, PolicyGuard
+from crosscard.serving.policy.names import Rename
 from crosscard.sync.control.waiting import GRACE
-from crosscard.sync.format.manifest import parse_manifest
+from crosscard.sync.format.manifest import TensorSpec
 from crosscard.sync.report import Report
 from crosscard.sync.sender import Manifest, Sender
 from crosscard.sync.sender.sharded import is_other_rank
@@ -48,6 +52,9 @@ class ServerSync(ABC, Generic[Control]):
         timeout: float = 60,
         checksum: bool = True,
         token: str | None = None,
+        exclude: str | Iterable[str] | None = None,
+        rename: Rename | None = None,
+        check: CheckMode = "warn",
     ) -> None:
         if pause is not None and pause not in get_args(PauseMode):
             raise UsageError(f"pause is {pause!r}. Give 'wait', 'keep', 'abort' or None.")
@@ -57,6 +64,7 @@ class ServerSync(ABC, Generic[Control]):
         if not urls:
             raise UsageError("No server is named. Pass its URL, set CROSSCARD_SERVER_URL, or use `crosscard run`.")
         self._pause, self._timeout = pause, timeout
+        self._policy = PolicyGuard(exclude, rename, check)
         self._address = os.fspath(address) if address else os.environ.get("CROSSCARD_ADDRESS")
         transport = transport or os.environ.get("CROSSCARD_TRANSPORT") or "auto"
         self._make_sender = partial(
@@ -94,8 +102,16 @@ class ServerSync(ABC, Generic[Control]):
         paused until a later `send` succeeds. Sharded (FSDP2) weights are sent by calling this on every rank.
         """
         started = time.perf_counter()
-        source = Source(weights)
-        return on_every_rank(source, partial(self._send, source, manifest, started))
+        with self._policy.watching(weights, self._servers):
+            source = Source(self._policy.names.weights(weights))
+            return on_every_rank(source, partial(self._send, source, manifest, started))
+
+    def check(self, model: torch.nn.Module) -> float:
+        """The mean gap between a server's log-probabilities and `model`'s, for the server where it is widest.
+
+        `model` is left as it was. If it is sharded, call this on every rank.
+        """
+        return self._policy.gap(model, self._servers, self.wait_for_servers)
 
     def close(self) -> None:
         """Let go of the servers, the address and the snapshot. A later `send` starts afresh."""
@@ -123,18 +139,18 @@ class ServerSync(ABC, Generic[Control]):
             return None
         self._survey = source.survey
         if source.survey:
-            manifest = source.survey.manifest
+            specs = source.survey.manifest
         elif manifest is None:
             raise UsageError(
                 "An iterable of weights needs a manifest of (name, dtype, shape), from which the server works out "
                 "where they go. Pass one, or pass a Module or a mapping."
             )
-        elif isinstance(manifest, Iterator):  # it is read twice
-            manifest = parse_manifest(manifest)
+        else:
+            specs = self._policy.names.manifest(manifest)
         try:
-            sender = self._sender if self._sender and self._connected() else self._connect(source, manifest)
+            sender = self._sender if self._sender and self._connected() else self._connect(source, specs)
             connecting = time.perf_counter() - started
-            report = self._update(sender, source, manifest)
+            report = self._update(sender, *self._policy.narrow(source, specs))
         except BaseException:
             self.close()
             raise
@@ -142,9 +158,8 @@ class ServerSync(ABC, Generic[Control]):
         stages = report.stages | {"connect": connecting + report.stages.get("connect", 0.0)}
         return replace(report, version=self._version, seconds=time.perf_counter() - started, stages=stages)
 
-    def _connect(self, source: Source, manifest: Manifest) -> Sender:
+    def _connect(self, source: Source, specs: list[TensorSpec]) -> Sender:
         """Bring in every worker and have it check the manifest, all before any pause."""
-        specs = parse_manifest(manifest)
         # A server that has just been lost is reported at once. The next call waits for it to come back.
         self.wait_for_servers(0 if self._prepared else None)
         address = self._address or self._default_address()
@@ -158,7 +173,10 @@ class ServerSync(ABC, Generic[Control]):
             partial(server.prepare, Connect(str(replica), self._timeout), MAX_TIMEOUT)
             for replica, server in enumerate(self._servers)
         ]
-        run_with_requests(sender, lambda: sender.prepare(specs, source.device), calls, self._timeout)
+        _, served = run_with_requests(sender, partial(sender.prepare, specs, source.device), calls, self._timeout)
+        wanted = self._policy.connect(dict(zip((server.url for server in self._servers), served, strict=True)), specs)
+        if wanted != specs:
+            run_with_requests(sender, partial(sender.prepare, wanted, source.device), calls, self._timeout)
         self._prepared = True
         return sender
 

@@ -7,6 +7,7 @@ import msgspec
 
 from crosscard import errors
 from crosscard.errors import CrosscardError
+from crosscard.serving.policy.served import ServedModel
 from crosscard.text import printable
 
 MAX_TIMEOUT = 86_400.0
@@ -57,8 +58,11 @@ class ServerControl(Protocol):
     def inspect(self, pause: PauseMode | None = None) -> None:
         """Learn about the workers. Refuse a server that cannot take a sync, or cannot pause in this mode."""
 
-    def prepare(self, request: Connect, timeout: float) -> None:
+    def prepare(self, request: Connect, timeout: float) -> ServedModel | None:
         """Have every worker connect and check the manifest, while the trainer calls `Sender.prepare`."""
+
+    def score(self, tokens: Sequence[int]) -> Sequence[float]:
+        """Each token's log-probability after those before it, for as many as the server's context has room for."""
 
     def is_paused(self) -> bool:
         """Whether anyone has paused the server."""

@@ -1,17 +1,20 @@
 """A server worker's model, as something that a receiver writes into."""
 
 import logging
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
+from fnmatch import fnmatchcase
 from typing import Protocol
 
 import torch
 
 from crosscard.errors import MismatchError, UsageError
+from crosscard.serving.copies import Copies, Lookalikes
+from crosscard.serving.fit import Fit, Parts, fit
+from crosscard.serving.places import Places, live_tensors, same_layout
 from crosscard.serving.proof import disprove
-from crosscard.serving.trace import Copy, Trace, View, trace_load
-from crosscard.sync.format.manifest import TensorSpec
+from crosscard.serving.trace import Trace
+from crosscard.sync.format.manifest import TensorSpec, some
 from crosscard.sync.format.route import Route
 from crosscard.sync.receiver.target import Target
 
@@ -37,6 +40,7 @@ class ModelTarget(Target):
     server = "the server"
     """What messages call the server."""
     wake_advice = "Wake them"
+    eager_advice = "Start it without graphs"
     logger = logging.getLogger("crosscard")
 
     def __init__(self, model: torch.nn.Module, device: torch.device, loader: Loader) -> None:
@@ -47,39 +51,57 @@ class ModelTarget(Target):
         """Whether a version was opened and not verified."""
         self.fallback: str | None = None
         """Why every version goes through the server's own reload."""
+        self.parts = Parts()
+        self.has_graphs = False
+        """Whether the server replays captured graphs, which read every tensor at the address that it had."""
         self._model = model
         self._loader = loader
         self._manifest: list[TensorSpec] | None = None
-        self._trace = Trace({})
-        self._specs: list[TensorSpec] = []
+        self._fit = Fit(Trace({}), [])
         self._routes: list[Route] | None = None
-        self._addresses: list[tuple[dict[str, torch.nn.Parameter | None], str, int]] = []
+        self._places: Places | None = None
+        self._copies = Copies.of(model)
+        self._lookalikes: Lookalikes | None = None
+        self._renews = False
+
+    @property
+    def ties(self) -> tuple[tuple[str, str], ...]:
+        """Pairs of the accepted tensors that the model holds as one."""
+        return self._fit.ties()
+
+    @property
+    def spare(self) -> tuple[str, ...]:
+        """The accepted tensors that the trainer should leave out of its next manifest."""
+        return (*self._fit.preserved, *(spec.name for spec in self._fit.unused))
+
+    def ties_output_layer(self) -> bool:
+        live = live_tensors(self._model)
+        heads = {id(live[name]) for name in live if name.endswith("lm_head.weight")}
+        return any(id(live[name]) in heads for name in live if not name.endswith("lm_head.weight"))
 
     def accept(self, manifest: Sequence[TensorSpec]) -> dict[str, torch.dtype]:
-        self.check()
-        if list(manifest) != self._manifest:
-            with self._loader.as_created():
-                trace = trace_load(self._model, manifest)
-            live = self._live()
-            _refuse_unfed(trace, live)
-            if self._loader.holds_last_shard:
-                _refuse_oversized(trace, manifest)
-            trace.copies += _tied_copies(trace, manifest, live)
-            self._manifest, self._trace, self._specs = list(manifest), trace, _accepted(trace, manifest)
-            self._routes = self.fallback = None
-        return {spec.name: spec.dtype for spec in self._specs}
+        self._check_writable()
+        if list(manifest) != self._manifest or (self._places and self._places.moved()):
+            loader = self._loader
+            self._fit = fit(self._model, manifest, self.parts, loader.as_created, loader.holds_last_shard)
+            self._manifest = list(manifest)
+            self._routes = self._places = self.fallback = None
+        return {spec.name: spec.dtype for spec in (*self._fit.specs, *self._fit.unused)}
 
     def check(self) -> None:
-        if "weights" in self.asleep:
-            raise UsageError(f"The server's weights are asleep. {self.wake_advice}, then sync.")
+        self._check_writable()
+        if unused := [spec.name for spec in self._fit.unused]:
+            raise MismatchError(f"The server runs no tower for {some(unused)}. Leave those out.")
+        self._follow_moves()
 
     def open(self) -> Sequence[Route] | None:
+        self._follow_moves()
         self.torn = True
-        if self.fallback is None and (self._routes is None or self._moved()):
-            self._routes = None
-            self._prove()
+        self._renew_copies()
+        if self.fallback is None and self._routes is None:
+            self._prove()  # which overwrites the weights, and so only ever follows `accept`, when a version is dense
             if self.fallback is None:
-                self.logger.info("crosscard writes %d tensors straight into the weights", len(self._specs))
+                self.logger.info("crosscard writes %d tensors straight into the weights", len(self._fit.specs))
             else:
                 self.logger.warning(
                     "crosscard sends every version whole, through %s's reload: %s", self.server, self.fallback
@@ -87,145 +109,90 @@ class ModelTarget(Target):
         return self._routes
 
     def load(self, tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
-        self._loader.reload(tensors)
+        self._copies.forget()
+        self._lookalikes = self._lookalikes or Lookalikes(self._model, self.server)
+        # A server may rebuild a whole layer to load a part of it.
+        written = self._fit.trace.written
+        layers = {name.rpartition(".")[0] for name in written}
+        unfed = {name: each for name, each in self._model.named_parameters() if name not in written}
+        kept = {name: each.data.clone() for name, each in unfed.items() if self._is_kept(name, layers)}
+        try:
+            with self._lookalikes.following():
+                self._loader.reload((self._fit.prefix + name, tensor) for name, tensor in tensors)
+        finally:
+            for name, values in kept.items():
+                self._model.get_parameter(name).data.copy_(values)
+            self._copies.note()
 
-    def _live(self) -> dict[str, torch.Tensor]:
-        model = self._model
-        return dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
+    def _is_kept(self, name: str, layers: set[str]) -> bool:
+        return name.rpartition(".")[0] in layers and any(fnmatchcase(name, each) for each in self.parts.preserved)
+
+    def _check_writable(self) -> None:
+        if "weights" in self.asleep:
+            raise UsageError(f"The server's weights are asleep. {self.wake_advice}, then sync.")
+        if self._lookalikes and self._lookalikes.refusal:
+            raise MismatchError(self._lookalikes.refusal)
+        if self.has_graphs and (made := self._copies.made()):
+            raise MismatchError(
+                f"The server copied its weights into {some(made)} in a forward pass, and its graphs would go on "
+                f"reading those copies. {self.eager_advice}, and they are renewed at each sync."
+            )
+
+    def _renew_copies(self) -> None:
+        if not self.has_graphs and (made := self._copies.forget()) and not self._renews:
+            self._renews = True
+            self.logger.info("crosscard has the model make %s again after each sync", some(made))
+
+    def _follow_moves(self) -> None:
+        """Keep the routes true where something else has replaced a tensor, as the next version may be a delta."""
+        if self._places is None or not self._places.moved():
+            return
+        if lost := self._places.lost():
+            raise MismatchError(
+                f"Something other than a sync has replaced the server's {lost!r}. Sync again, which will be dense."
+            )
+        self._places.carry_over()
+        self._keep(self._traced_routes())
+        self._copies.forget()
+        self._copies.note()
+
+    def _traced_routes(self) -> list[Route]:
+        live = live_tensors(self._model)
+        return [
+            Route(copy.name, copy.source.offset, copy.source.strides, copy.destination.within(live[copy.parameter]))
+            for copy in dict.fromkeys(self._fit.trace.copies)
+        ]
+
+    def _keep(self, routes: list[Route]) -> None:
+        self._routes = routes
+        self._places = Places(self._model, {copy.parameter for copy in self._fit.trace.copies})
 
     def _prove(self) -> None:
-        live = self._live()
-        self.fallback = self._loader.obstacle or self._obstacle(live)
+        self.fallback = self._loader.obstacle or self._obstacle(live_tensors(self._model))
         if self.fallback is not None:
             return
-        routes = [
-            Route(copy.name, copy.source.offset, copy.source.strides, copy.destination.within(live[copy.parameter]))
-            for copy in dict.fromkeys(self._trace.copies)
-        ]
+        routes = self._traced_routes()
         if indirect := next((route for route in routes if not route.direct), None):
             self.fallback = f"the loader repeats values of {indirect.name!r}"
             return
         filled = [route for route in routes if route.destination.numel()]
         names = {route.name for route in filled}
-        specs = [spec for spec in self._specs if spec.name in names]
+        specs = [spec for spec in self._fit.specs if spec.name in names]
         self.fallback = disprove(self._model, specs, filled, self.load, self.server)
         if self.fallback is None:
-            self._routes = routes
-            self._addresses = [
-                (module._parameters, name, parameter.data_ptr())
-                for module in self._model.modules()
-                for name, parameter in module.named_parameters(recurse=False)
-            ]
+            self._keep(routes)
 
     def _obstacle(self, live: dict[str, torch.Tensor]) -> str | None:
-        trace = self._trace
+        trace = self._fit.trace
         if computed := trace.transformed | trace.rewritten:
             return f"the loader transforms {min(computed)!r}"
-        dtypes = {spec.name: spec.dtype for spec in self._specs}
+        dtypes = {spec.name: spec.dtype for spec in self._fit.specs}
         for copy in trace.copies:
             held = live.get(copy.parameter)
-            if held is None or not _same_layout(held, trace.layout[copy.parameter]):
+            if held is None or not same_layout(held, trace.layout[copy.parameter]):
                 return f"{self.server} repacks {copy.parameter!r} after loading it"
             if held.device.type != self.device.type:
                 return f"{copy.parameter!r} is offloaded to {held.device}"
             if held.dtype != dtypes[copy.name]:
                 return f"the loader casts {copy.name!r} to {held.dtype}"
         return None
-
-    def _moved(self) -> bool:
-        """Whether something else has replaced a parameter, which leaves its routes pointing at dead memory."""
-        return any(
-            (parameter := table.get(name)) is None or parameter.data_ptr() != address
-            for table, name, address in self._addresses
-        )
-
-
-def _same_layout(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return (one.shape, one.stride(), one.dtype) == (other.shape, other.stride(), other.dtype)
-
-
-def _accepted(trace: Trace, manifest: Sequence[TensorSpec]) -> list[TensorSpec]:
-    """The tensors that have a place here, each in the dtype that it should arrive in."""
-    held: dict[str, set[torch.dtype]] = {}
-    for copy in trace.copies:
-        held.setdefault(copy.name, set()).add(trace.layout[copy.parameter].dtype)
-    specs = []
-    for spec in manifest:
-        dtypes = held.get(spec.name, set())
-        if spec.name in trace.transformed or len(dtypes) > 1:
-            specs.append(spec)
-        elif dtypes:
-            (dtype,) = dtypes
-            if dtype.is_floating_point != spec.dtype.is_floating_point:
-                raise MismatchError(
-                    f"{spec.name!r} is {spec.dtype} in the trainer and {dtype} in the server. "
-                    "Send it in the form that the server's checkpoint has."
-                )
-            specs.append(spec._replace(dtype=dtype))
-    return specs
-
-
-def _tied_copies(trace: Trace, manifest: Sequence[TensorSpec], live: dict[str, torch.Tensor]) -> list[Copy]:
-    """Copies for the names that the loader skips because it ties them to another, such as `lm_head.weight`."""
-    placed = {copy.name for copy in trace.copies} | trace.transformed
-    shapes = {spec.name: tuple(spec.shape) for spec in manifest}
-    copies = []
-    for name in shapes.keys() - placed:
-        # Multimodal models keep their language model under a prefix.
-        held = live.get(name)
-        if held is None and name.count(".") == 1:
-            held = next((tensor for path, tensor in live.items() if path.endswith(f".{name}")), None)
-        if held is not None:
-            copies += [
-                copy._replace(name=name)
-                for copy in trace.copies
-                if live.get(copy.parameter) is held and shapes[copy.name] == shapes[name]
-            ]
-    return copies
-
-
-def _refuse_oversized(trace: Trace, manifest: Sequence[TensorSpec]) -> None:
-    """A sharding loader takes its slice of a tensor that is too large, and says nothing."""
-    ends: dict[str, int] = {}
-    for name, (shape, strides, offset), _, _ in trace.copies:
-        if all(shape):
-            end = offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-            ends[name] = max(end, ends.get(name, 0))
-    for spec in manifest:
-        if spec.name in ends and spec.name not in trace.transformed and ends[spec.name] < math.prod(spec.shape):
-            raise MismatchError(
-                f"{spec.name!r} of shape {tuple(spec.shape)} is larger than its place in the server. "
-                "Check that the trainer and the server hold the same model."
-            )
-
-
-def _refuse_unfed(trace: Trace, live: dict[str, torch.Tensor]) -> None:
-    fed = {id(live[name]) for name in trace.written if name in live}
-    unfed = []
-    for name, created in trace.layout.items():
-        held = live.get(name)
-        # A parameter that is gone after loading, such as a KV-cache scale, is one that checkpoints may leave out.
-        if not isinstance(created, torch.nn.Parameter) or held is None or not created.numel():
-            continue
-        if name not in trace.written:
-            if id(held) not in fed:
-                unfed.append(repr(name))
-        elif not _covered(created, held, trace.written[name]):
-            unfed.append(f"part of {name!r}")
-    if unfed:
-        more = f" and {len(unfed) - 5} more" if len(unfed) > 5 else ""
-        raise MismatchError(
-            f"No tensor from the trainer feeds the server's {', '.join(unfed[:5])}{more}. "
-            "Send every weight, the frozen ones too, and check that both hold the same model."
-        )
-
-
-def _covered(created: torch.Tensor, held: torch.Tensor, views: set[View]) -> bool:
-    """Whether `views` leave out nothing of a parameter but padding."""
-    if sum(math.prod(view.shape) for view in views) >= getattr(created, "weight_loader_numel", created.numel()):
-        return True
-    if not _same_layout(created, held):
-        return created.ndim > 2  # repacked, so there is no telling; experts are the weights that kernels pad
-    return created.ndim > 1 and int(held.count_nonzero()) <= sum(
-        int(view.within(held).count_nonzero()) for view in views
-    )

@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from crosscard.errors import MismatchError
+from crosscard.serving.refusals import cannot_load
 from crosscard.sync.format.manifest import TensorSpec
 
 _ATEN = torch.ops.aten
@@ -54,8 +54,8 @@ class Trace:
     """Parameters that the loader computes, and does not only copy or pad."""
 
 
-def trace_load(model: torch.nn.Module, manifest: Sequence[TensorSpec]) -> Trace:
-    """Run `model.load_weights` over `manifest`, and leave the model as it was."""
+def trace_load(model: torch.nn.Module, manifest: Sequence[TensorSpec], prefix: str = "") -> Trace:
+    """Run `model.load_weights` over `manifest`, with `prefix` before each name, and leave the model as it was."""
     recorder = _Recorder(dict(model.named_parameters()) | dict(model.named_buffers()))
     sources = [recorder.source(spec) for spec in manifest]
     current: TensorSpec | None = None
@@ -63,14 +63,14 @@ def trace_load(model: torch.nn.Module, manifest: Sequence[TensorSpec]) -> Trace:
     def stream() -> Iterator[tuple[str, torch.Tensor]]:
         nonlocal current
         for current, source in zip(manifest, sources, strict=True):
-            yield current.name, source
+            yield prefix + current.name, source
         current = None
 
     try:
         with attributes_kept(model), torch.no_grad(), recorder:
             model.load_weights(stream())  # type: ignore[operator]
     except Exception as error:
-        raise MismatchError(_refusal(model, current, error)) from error
+        raise cannot_load(model, current, error) from error
     return recorder.trace
 
 
@@ -85,14 +85,6 @@ def attributes_kept(model: torch.nn.Module) -> Iterator[None]:
         for table, entries in zip(tables, saved, strict=True):
             table.clear()
             table.update(entries)
-
-
-def _refusal(model: torch.nn.Module, spec: TensorSpec | None, error: Exception) -> str:
-    what = "these tensors" if spec is None else f"{spec.name!r} of shape {tuple(spec.shape)}"
-    step = "Check that the trainer and the server hold the same model."
-    if spec is not None and any(part in spec.name for part in ("base_model.", ".base_layer.", "lora_")):
-        step = "That is a PEFT name: merge the adapters, and send the base model's names."
-    return f"The server's {type(model).__name__} cannot load {what} ({type(error).__name__}: {error!s:.200}). {step}"
 
 
 def _storage(tensor: torch.Tensor) -> int:

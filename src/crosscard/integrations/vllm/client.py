@@ -10,6 +10,10 @@ class VLLMSync(ServerSync[VLLMControl]):
     `url`, `address` and `transport` default to CROSSCARD_SERVER_URL, CROSSCARD_ADDRESS and CROSSCARD_TRANSPORT.
     `pause` says what becomes of running requests: they finish (`wait`), end (`abort`), or go on under the new weights
     (`keep`). With None, the caller pauses the servers, clears their caches and resumes them.
+
+    Tensors that match the shell patterns in `exclude` stay behind, and `rename` maps the others' names to the server's.
+    `check` says what to do when a server computes other log-probabilities than the Module that was sent: `warn`,
+    `raise`, or with None, not to look.
     """
 
     def _control(self, url: str, timeout: float) -> VLLMControl:

@@ -2,6 +2,8 @@
 
 import msgspec
 
+from crosscard.serving.policy.served import ServedModel
+
 CONTROL_VERSION = 1
 
 
@@ -24,3 +26,5 @@ class Status(msgspec.Struct, frozen=True):
     """What became of each of crosscard's patches of vLLM."""
     refusal: str | None = None
     """Why the worker will take no sync."""
+    model: ServedModel | None = None
+    """Only in the answer to `crosscard_prepare`."""

@@ -1,12 +1,15 @@
 """The worker side of the weight-transfer backend `crosscard`. vLLM imports it only where that backend is chosen."""
 
 from collections.abc import Callable
+from typing import Any
 
+import torch
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
 
 from crosscard.integrations.vllm.patches import backend_calls
 from crosscard.integrations.vllm.target import logger
 from crosscard.integrations.vllm.worker import VLLMReceiver
+from crosscard.serving.copies import Copies
 
 
 class CrosscardEngine(WeightTransferEngine):  # type: ignore[misc]
@@ -14,6 +17,13 @@ class CrosscardEngine(WeightTransferEngine):  # type: ignore[misc]
 
     supports_draft_weight_update = False
     receiver: VLLMReceiver | None = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # A vLLM that passes the model imports this module while it loads, which is too late for the patch `loaded`.
+        for argument in (*args, *kwargs.values()):
+            if isinstance(argument, torch.nn.Module):
+                Copies.of(argument)
 
     def parse_init_info(self, init_dict: object) -> object:
         return init_dict

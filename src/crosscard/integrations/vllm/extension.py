@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from crosscard.integrations.vllm.patches import sleep
+from crosscard.integrations.vllm.patches import loaded, sleep
 from crosscard.integrations.vllm.worker import VLLMReceiver
 
 
@@ -19,11 +19,12 @@ class WorkerExtension:
 
     def crosscard_prepare(self, request: str = "{}") -> dict[str, Any]:
         receiver = VLLMReceiver.of(self)
-        return receiver.answer(lambda: receiver.prepare(msgspec.json.decode(request)))
+        return receiver.answer(lambda: receiver.prepare(msgspec.json.decode(request)), describing=True)
 
     def crosscard_update(self) -> dict[str, Any]:
         receiver = VLLMReceiver.of(self)
         return receiver.answer(receiver.update)
 
 
+loaded.install()
 sleep.install()

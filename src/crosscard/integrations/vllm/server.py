@@ -1,12 +1,16 @@
 """Controls one vLLM server through its development routes."""
 
+from collections.abc import Sequence
+
 import msgspec
 
 from crosscard.errors import CrosscardError, DeadlineError, ProtocolError, UsageError
 from crosscard.integrations.vllm import BACKEND
 from crosscard.integrations.vllm.control import CONTROL_VERSION, Status
+from crosscard.integrations.vllm.scores import prompt_scores
 from crosscard.serving.control import Connect, PauseMode, reported_error
 from crosscard.serving.http_api import ErrorReply, HttpApi
+from crosscard.serving.policy.served import ServedModel, merged
 from crosscard.text import printable
 
 _EXTENSION = "crosscard.integrations.vllm.extension.WorkerExtension"
@@ -21,6 +25,7 @@ class VLLMControl:
         self._timeout = timeout
         self._multimodal = True
         self._left_asleep = False
+        self._model_config: dict[str, object] = {}
         self.workers = 0
         self.status: Status
         """The first worker's answer when the server was last inspected."""
@@ -58,10 +63,15 @@ class VLLMControl:
         parallel = config["parallel_config"]
         has_peers = parallel.get("data_parallel_external_lb") or parallel.get("data_parallel_hybrid_lb")
         self.workers = len(statuses) * int(parallel["data_parallel_size_local" if has_peers else "data_parallel_size"])
+        self._model_config = config["model_config"]
         self._multimodal = config["model_config"].get("multimodal_config", True) is not None
 
-    def prepare(self, request: Connect, timeout: float) -> None:
-        self._call("crosscard_prepare", msgspec.json.encode(request).decode(), timeout=timeout)
+    def prepare(self, request: Connect, timeout: float) -> ServedModel | None:
+        statuses = self._call("crosscard_prepare", msgspec.json.encode(request).decode(), timeout=timeout)
+        return merged([status.model for status in statuses])
+
+    def score(self, tokens: Sequence[int]) -> list[float]:
+        return prompt_scores(self._api, self._model_config, tokens)
 
     def update(self, timeout: float) -> list[Status]:
         statuses = self._call("crosscard_update", timeout=timeout)

@@ -13,7 +13,9 @@ from crosscard.integrations import patching
 from crosscard.integrations.vllm.control import CONTROL_VERSION, Status
 from crosscard.integrations.vllm.loaders import loader_for
 from crosscard.integrations.vllm.opt_in import uses_backend
+from crosscard.integrations.vllm.served import describe
 from crosscard.integrations.vllm.target import VLLMTarget
+from crosscard.serving.policy.served import ServedModel
 from crosscard.serving.worker import WorkerReceiver
 
 
@@ -25,8 +27,10 @@ class VLLMReceiver(WorkerReceiver):
 
         config, model, device = worker.vllm_config, worker.get_model(), torch.device(worker.model_runner.device)
         target = VLLMTarget(model, device, loader_for(model, config, device))
+        target.configure(config)
         super().__init__(target, f"vllm-{config.instance_id.partition('_dp')[0]}.sock")
         self._worker = worker
+        self._served: ServedModel | None = None
         self._is_backend = uses_backend(config)
         self._scheduler_sleeps = self._is_backend and "mode" in inspect.signature(EngineCore.sleep).parameters
         # The engine and the front end run the same code as this process, so a patch that fits here fits there.
@@ -41,7 +45,7 @@ class VLLMReceiver(WorkerReceiver):
         receiver: VLLMReceiver = worker._crosscard_receiver
         return receiver
 
-    def answer(self, action: Callable[[], None] | None = None) -> dict[str, Any]:
+    def answer(self, action: Callable[[], None] | None = None, describing: bool = False) -> dict[str, Any]:
         """Run `action` and return this worker's status.
 
         Never raises: after one worker's exception, vLLM gives the other workers' replies to later calls.
@@ -59,6 +63,7 @@ class VLLMReceiver(WorkerReceiver):
             error=failure,
             patches=self._patches,
             refusal=self._refusal,
+            model=msgspec.to_builtins(self._served) if describing else None,
         )
         return msgspec.structs.asdict(status)
 
@@ -66,6 +71,7 @@ class VLLMReceiver(WorkerReceiver):
         if self._refusal:
             raise UsageError(self._refusal)
         super().prepare(fields)
+        self._served = describe(self._worker.vllm_config, self.target)
 
     def update(self) -> None:
         """Receive one version as a whole vLLM weight update, so that one request does the work of three."""

@@ -1,0 +1,34 @@
+"""What a server says of its model once it has seen a trainer's manifest."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+
+class ServedModel(msgspec.Struct, frozen=True):
+    """Fields may be added, with defaults."""
+
+    settings: dict[str, Any] = {}
+    """What `settings_of` finds in its config."""
+    noise: float = 0.0
+    """The relative error that its dtype or quantisation leaves in a layer's output."""
+    tied: bool = False
+    """Whether its output layer is its input embedding."""
+    ties: tuple[tuple[str, str], ...] = ()
+    """Pairs of the trainer's tensors that it holds as one."""
+    spare: tuple[str, ...] = ()
+    """The trainer's tensors that it does without: it preserves its own, or runs no tower for them."""
+
+
+def merged(workers: Sequence[ServedModel | None]) -> ServedModel | None:
+    """One server's model, of which each pipeline stage sees a part."""
+    parts = [part for part in workers if part is not None]
+    if not parts:
+        return None
+    return msgspec.structs.replace(
+        parts[0],
+        tied=any(part.tied for part in parts),
+        ties=tuple(sorted({pair for part in parts for pair in part.ties})),
+        spare=tuple(sorted({name for part in parts for name in part.spare})),
+    )
