@@ -118,3 +118,22 @@ def test_a_damaged_delta_writes_nothing_outside_its_routes():
         codec.writer.write(Frame(0, "delta", 0, 2, 800), payload.view(torch.uint8), measure=False)
     assert guarded[1].any()
     assert not guarded[::2].any()
+
+
+@pytest.mark.parametrize("fused", ["encoder", "writer"])
+@pytest.mark.parametrize("stream", [False, True])
+def test_values_that_are_not_finite_are_named_in_dense_frames_and_in_deltas(fused, stream):
+    floats = [torch.float32, torch.bfloat16, torch.float16, torch.float8_e5m2, torch.float8_e4m3fn]
+    sent = {str(dtype): torch.full((300,), torch.finfo(dtype).min).to(dtype) for dtype in floats}
+    sent["integers"] = torch.full((300,), -1)
+    codec = Codec(sent, whole({name: torch.empty_like(tensor) for name, tensor in sent.items()}), fused)
+    assert codec.sync(stream, finite=True).not_finite == ()
+    sent["torch.float32"].view(torch.int32)[:2] = 0x3F80FFFF  # a low word that would be a bfloat16 NaN
+    for place, (dtype, bad) in enumerate(zip(floats, ["nan", "-inf", "inf", "inf", "nan"], strict=True), 6):
+        tensor = sent[str(dtype)]
+        tensor[place] = float(bad)
+        assert codec.sync(stream, finite=True, compare=True, xor=place % 2 == 0).not_finite == (str(dtype),)
+        assert codec.sync(stream, finite=True).not_finite == (str(dtype),)
+        assert codec.sync(stream).not_finite == ()
+        tensor[place] = 1
+    assert codec.sync(stream, finite=True, compare=True).not_finite == ()

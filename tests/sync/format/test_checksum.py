@@ -45,6 +45,23 @@ def test_flips_and_swaps_change_the_sum_even_when_only_signs_differ():
     assert total(words.reshape(4, WORDS)[[1, 0, 2, 3]].ravel()) != before
 
 
+def test_four_negated_weights_change_the_sum():
+    weights = torch.zeros(WORDS, dtype=torch.bfloat16)
+    weights[[413, 415, 421, 423]] = torch.tensor([0.5, -0.25, -0.125, 2], dtype=torch.bfloat16)
+    negated = torch.where(weights == 0, weights, -weights)
+    assert total(weights.view(torch.uint16).numpy()) != total(negated.view(torch.uint16).numpy())
+
+
+@pytest.mark.parametrize("keys", [WORD_KEYS[::2], block_keys(WORDS // 2)], ids=["lanes", "blocks"])
+def test_errors_at_evenly_spaced_places_do_not_cancel(keys):
+    """Each difference doubles the errors, to 8. A flipped sign leaves only 33 bits of their keys in the sum."""
+    steps = [*range(1, 17), 32, 64, 128, 256, 512]
+    sums = [keys]
+    for _ in range(3):
+        sums = [each[step:] - each[:-step] for each in sums for step in steps]
+        assert (np.concatenate(sums) << np.uint64(31)).all()
+
+
 @pytest.mark.parametrize("share", [0, 0.001, 0.01, 0.09, 0.5, 1])
 def test_the_finder_lists_every_difference(share):
     new = (np.random.default_rng(0).random(3 * WORDS) < share).astype(np.uint16)

@@ -42,6 +42,8 @@ class Job(NamedTuple):
     """Deltas are packed on their way, which is slow enough to want more and smaller frames to overlap."""
     repair: bool = False
     """Some entries of the last version again, which says nothing of how much a version changes."""
+    finite: bool = False
+    """Look for NaNs and infinities, after the cast. Where a baseline is compared with, it must hold none."""
 
     @property
     def kind(self) -> Literal["delta", "xor"]:
@@ -55,6 +57,8 @@ class Tally:
     changes: int = 0
     deltas: int = 0
     """Frames that were not dense."""
+    not_finite: tuple[str, ...] = ()
+    """For a `finite` job, the entries that hold a NaN or an infinity."""
 
 
 class Encoder(ABC):

@@ -10,7 +10,7 @@ from crosscard.sync.format.manifest import MAX_DIMS, MAX_TENSORS, TensorSpec
 from crosscard.sync.report import Report, Verified
 from crosscard.text import printable
 
-PROTOCOL = 1
+PROTOCOL = 2
 
 TransportName = Literal["shm", "xccl", "nccl", "gloo"]
 Count = Annotated[int, msgspec.Meta(ge=0)]

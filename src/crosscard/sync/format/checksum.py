@@ -2,6 +2,8 @@
 
 It is linear, so the sums of any regions that tile a tensor add up to the tensor's, and a change updates it without a
 second read. Keys are odd and distinct, so within a block no flipped bit and no swap of two words can go unseen.
+Other errors cancel only where their keys happen to, at worst once in 2^31, so the keys must have no pattern. One round
+of mixing leaves them nearly linear in the place, and a few evenly spaced errors would cancel.
 """
 
 from collections.abc import Sequence
@@ -17,16 +19,20 @@ from crosscard.sync.format.image import LANES
 Totals = NDArray[np.uint64]
 
 LANE_MIX = 0x9E3779B1
+LANE_REMIX = 0x85EBCA6B
 BLOCK_MIX = 0x5851F42D4C957F2D
+BLOCK_REMIX = 0x94D049BB133111EB
 
 
-def _keys(indices: Totals, mix: int, bits: int) -> Totals:
-    mixed = ((indices * np.uint64(2) + np.uint64(1)) * np.uint64(mix)) & np.uint64((1 << bits) - 1)
-    keys: Totals = (mixed ^ (mixed >> np.uint64(bits // 2 - 1))) | np.uint64(1)
-    return keys
+def _keys(indices: Totals, mixes: tuple[int, int], bits: int) -> Totals:
+    keys: Totals = indices * np.uint64(2) + np.uint64(1)
+    for mix in mixes:
+        keys = (keys * np.uint64(mix)) & np.uint64((1 << bits) - 1)
+        keys ^= keys >> np.uint64(bits // 2 - 1)
+    return keys | np.uint64(1)
 
 
-LANE_KEYS = _keys(np.arange(LANES, dtype=np.uint64), LANE_MIX, 32)
+LANE_KEYS = _keys(np.arange(LANES, dtype=np.uint64), (LANE_MIX, LANE_REMIX), 32)
 WORD_KEYS = np.stack([LANE_KEYS, LANE_KEYS << np.uint64(16)], axis=1).ravel()
 # Two lanes are summed as one 64-bit pair, which spares a slow cast. The high lane's key undoes its share of the pair.
 _PAIR_KEYS = LANE_KEYS[0::2].copy()
@@ -35,7 +41,7 @@ _HIGH_KEYS = LANE_KEYS[1::2] - (_PAIR_KEYS << np.uint64(32))
 
 def block_keys(blocks: int) -> Totals:
     """What the sum of each of an image's blocks is multiplied by."""
-    return _keys(np.arange(blocks, dtype=np.uint64), BLOCK_MIX, 64)
+    return _keys(np.arange(blocks, dtype=np.uint64), (BLOCK_MIX, BLOCK_REMIX), 64)
 
 
 @cache

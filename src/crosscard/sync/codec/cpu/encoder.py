@@ -13,6 +13,7 @@ from crosscard.sync.codec.tensor_bytes import is_plain, stage
 from crosscard.sync.control.messages import Frame
 from crosscard.sync.device import Device
 from crosscard.sync.flat import Flat, bytes_of, copy, flat, pad
+from crosscard.sync.format import finite
 from crosscard.sync.format.checksum import WORD_KEYS, Totals, block_keys, block_sums, span_totals
 from crosscard.sync.format.frames import SLOT_BLOCKS, Changes, write_changes
 from crosscard.sync.format.image import BLOCK, WORDS, Image
@@ -47,6 +48,8 @@ class TorchEncoder(Encoder):
         self._keys = block_keys(image.blocks)
         self._summer = Summer(device)
         self._finder = ChangeFinder(STEP * WORDS)
+        self._exponents = 0
+        """Those of the entry in hand, while it may yet turn out not to be finite."""
         self._sample = np.zeros(image.blocks, np.uint64)
         self._sample_before: Totals | None = None
         self.share: float | None = None
@@ -58,6 +61,7 @@ class TorchEncoder(Encoder):
             dtype, first, end = self.image.entries[index].dtype, *self.image.starts[index : index + 2]
             plain = bytes_of(tensor) if first < end and is_plain(tensor, dtype, self.device.where) else None
             block = first
+            self._exponents = exponents = finite.exponent_bits(dtype) if job.finite else 0
             while block < end:
                 if window and (window.first + window.blocks != block or window.blocks == SLOT_BLOCKS):
                     self._flush(window, sink, job, tally)
@@ -78,6 +82,8 @@ class TorchEncoder(Encoder):
                 self._take(data, slice(block, block + blocks), window, job)
                 window.blocks += blocks
                 block += blocks
+            if self._exponents != exponents:
+                tally.not_finite += (self.image.entries[index].name,)
             tensor = plain = data = self._scratch  # the stream may need that memory for its next tensor
         if window:
             self._flush(window, sink, job, tally)
@@ -96,6 +102,8 @@ class TorchEncoder(Encoder):
     def _take(self, data: Flat, blocks: slice, window: _Window, job: Job) -> None:
         kept = None if job.baseline is None else job.baseline.blocks(blocks.start, blocks.stop - blocks.start)
         if not (job.compare and self._compare(data, kept, blocks, window, job)):
+            if self._exponents and finite.any_in_blocks(data, self._exponents):
+                self._exponents = 0
             if kept is not None:
                 copy(kept, data)
             if job.checksum and job.compare:
@@ -117,6 +125,8 @@ class TorchEncoder(Encoder):
             places = self._finder.places()
             values, before = new.take(places), old.take(places)
             old[places] = values
+            if self._exponents and finite.any_in_words(values, places, self._exponents):
+                self._exponents = 0
             if job.checksum:
                 terms = np.subtract(values, before, dtype=np.int64).view(np.uint64)
                 terms *= WORD_KEYS.take(places & (WORDS - 1))

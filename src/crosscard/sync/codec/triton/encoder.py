@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import cycle
+from itertools import cycle, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from crosscard.sync.control.messages import Frame
 from crosscard.sync.device import Device, Event, reached
 from crosscard.sync.flat import as_tensor
 from crosscard.sync.format.checksum import Totals
+from crosscard.sync.format.finite import exponent_bits
 from crosscard.sync.format.frames import MAX_DELTA_BLOCKS, SLOT_BLOCKS, delta_capacity, delta_size
 from crosscard.sync.format.image import BLOCK, WORDS, Image, blocks_in
 
@@ -58,6 +59,8 @@ class FusedEncoder(Encoder):
         self._warps = settings_for(device.where)
         self._owners = device.table(np.repeat(np.arange(len(image.entries), dtype=np.int32), np.diff(image.starts)))
         self._entries = self._entry_table([0] * len(image.entries))
+        self._entries_on_host = device.host_empty(self._entries.numel(), torch.int64).view(self._entries.shape)
+        self._unflagged = True
         self._totals = CardTotals(image.starts, device)
         # For each launch in flight, its count of changes on the card and a copy on the host.
         self._counters = cycle(
@@ -92,7 +95,8 @@ class FusedEncoder(Encoder):
         return self._totals.read(sink.wait)
 
     def _entry_table(self, addresses: list[int]) -> torch.Tensor:
-        rows = list(zip(addresses, self.image.starts, self.image.sizes, strict=False))
+        exponents = [exponent_bits(entry.dtype) for entry in self.image.entries]
+        rows = list(zip(addresses, self.image.starts, self.image.sizes, exponents, repeat(0), strict=False))
         return self.device.table(np.array(rows, dtype=np.uint64))
 
     def _point_at(self, tensors: Mapping[str, torch.Tensor]) -> list[tuple[int, torch.Tensor]] | None:
@@ -150,6 +154,10 @@ class FusedEncoder(Encoder):
         self._todo.clear()
         self._launches.clear()
         self._share = self._usual_share
+        if job.finite and not self._unflagged:
+            with torch.inference_mode():  # in which the table may have been made
+                self._entries[:, -1].zero_()
+        self._unflagged = False
         for span in spans:
             if job.compare:
                 self._todo.append(span)
@@ -160,7 +168,15 @@ class FusedEncoder(Encoder):
         if job.compare:
             self._advance(sink, job, tally, busy=None)
             self._usual_share = tally.changes / max(self.image.words, 1)
+        if job.finite:
+            tally.not_finite = self._flagged(sink)
+            self._unflagged = not tally.not_finite
         return tally
+
+    def _flagged(self, sink: Sink) -> tuple[str, ...]:
+        self._entries_on_host.copy_(self._entries, non_blocking=True)
+        sink.wait(self.device.record_event())
+        return tuple(self.image.entries[index].name for index in self._entries_on_host.numpy()[:, -1].nonzero()[0])
 
     def _advance(self, sink: Sink, job: Job, tally: Tally, busy: torch.Tensor | None) -> None:
         """Launch all that waits, and settle every launch but those that read the stage `busy`."""

@@ -11,9 +11,13 @@ BLOCK = tl.constexpr(image.BLOCK)
 WORDS = tl.constexpr(image.WORDS)
 LANES = tl.constexpr(image.LANES)
 LANE_MIX = tl.constexpr(checksum.LANE_MIX)
+LANE_REMIX = tl.constexpr(checksum.LANE_REMIX)
 BLOCK_MIX = tl.constexpr(checksum.BLOCK_MIX)
+BLOCK_REMIX = tl.constexpr(checksum.BLOCK_REMIX)
 ROW = tl.constexpr(16)
 """Lanes whose changed words fit one 32-bit mask."""
+ENTRY_FIELDS = tl.constexpr(5)
+"""An entry's row is its address, first block, size, exponent bits, and a flag for a value that is not finite."""
 REGION_FIELDS = tl.constexpr(4)
 """A region's row is its address, image offset, run and sum index, then size and both strides for each dim."""
 
@@ -21,12 +25,14 @@ REGION_FIELDS = tl.constexpr(4)
 @triton.jit
 def _lane_keys(lane):
     mixed = (lane * 2 + 1).to(tl.uint32) * tl.full([], LANE_MIX, tl.uint32)
+    mixed = (mixed ^ (mixed >> 15)) * tl.full([], LANE_REMIX, tl.uint32)
     return ((mixed ^ (mixed >> 15)) | 1).to(tl.uint64)
 
 
 @triton.jit
 def _store_sum(sums, terms, block):
     mixed = (block * 2 + 1).to(tl.uint64) * tl.full([], BLOCK_MIX, tl.uint64)
+    mixed = (mixed ^ (mixed >> 31)) * tl.full([], BLOCK_REMIX, tl.uint64)
     tl.store(sums, (tl.sum(terms) * ((mixed ^ (mixed >> 31)) | 1)).to(tl.int64, bitcast=True))
 
 
@@ -36,9 +42,15 @@ def _lanes_at(address):
 
 
 @triton.jit
-def _read_source(entries, owners, stage, stage_first, block, lane):
+def _not_finite(lanes, exponents):
+    """Nonzero for each lane with a float whose exponent is all ones: only from such does its lowest bit carry out."""
+    lowest = exponents & (exponents ^ (exponents << 1))
+    return ((lanes & exponents) + lowest) & (exponents + lowest)
+
+
+@triton.jit
+def _read_source(entry, stage, stage_first, block, lane):
     """A block's address and lanes: in its tensor, or, unless `stage_first` is negative, in the staging buffer."""
-    entry = entries + 3 * tl.load(owners + block)
     offset = (block - tl.load(entry + 1)) * BLOCK
     quads = (tl.minimum(tl.load(entry + 2) - offset, BLOCK).to(tl.int32) + 15) // 16
     staged = stage.to(tl.int64) + (block - stage_first).to(tl.int64) * BLOCK
@@ -52,10 +64,12 @@ def gather(entries, owners, stage, stage_first, snapshot, sums, out, first, keep
     program = tl.program_id(0)
     block = first + program
     lane = tl.arange(0, LANES)
-    _, new = _read_source(entries, owners, stage, stage_first, block, lane)
+    entry = entries + ENTRY_FIELDS * tl.load(owners + block)
+    _, new = _read_source(entry, stage, stage_first, block, lane)
     tl.store(out.to(tl.pointer_type(tl.uint32)) + program * LANES + lane, new)
     if keep != 0:
         tl.store(snapshot.to(tl.pointer_type(tl.uint32)) + program * LANES + lane, new)
+    tl.store(entry + 4, 1, mask=tl.max(_not_finite(new, tl.load(entry + 3).to(tl.uint32))) != 0)
     _store_sum(sums + block, new.to(tl.uint64) * _lane_keys(lane), block)
 
 
@@ -75,7 +89,8 @@ def encode(entries, owners, stage, stage_first, snapshot, sums, out, first, coun
     lane = row[:, None] * ROW + column[None, :]
     kept = snapshot + program.to(tl.int64) * BLOCK
     old = tl.load(kept.to(tl.pointer_type(tl.uint32)) + lane)
-    address, new = _read_source(entries, owners, stage, stage_first, block, lane)
+    entry = entries + ENTRY_FIELDS * tl.load(owners + block)
+    address, new = _read_source(entry, stage, stage_first, block, lane)
     _store_sum(sums + block, new.to(tl.uint64) * _lane_keys(lane), block)
 
     # From here on the work follows the changes, not the words: each row hands over one change a round.
@@ -92,6 +107,7 @@ def encode(entries, owners, stage, stage_first, snapshot, sums, out, first, coun
     rounds = tl.where(fits, tl.max(counts), 0)
     at = 2 * tl.num_programs(0) + start + tl.cumsum(counts, 0) - counts
     new_words, old_words = address.to(tl.pointer_type(tl.uint16)), kept.to(tl.pointer_type(tl.uint16))
+    exponents, faults = tl.load(entry + 3).to(tl.uint32), tl.zeros_like(masks)
     while rounds > 0:
         live = masks != 0
         lowest = masks ^ (masks & (masks - 1))
@@ -100,9 +116,11 @@ def encode(entries, owners, stage, stage_first, snapshot, sums, out, first, coun
         before = tl.load(old_words + word, mask=tl.where(live, xor, 0) != 0, other=0)
         tl.store(payload + at, (word << 16) | (value ^ before).to(tl.int32), mask=live)
         tl.store(old_words + word, value, mask=live)
+        faults |= _not_finite(value.to(tl.uint32) << ((word & 1) * 16).to(tl.uint32), exponents)
         masks ^= lowest
         at += 1
         rounds -= 1
+    tl.store(entry + 4 + tl.zeros_like(row), 1, mask=faults != 0)
 
 
 @triton.jit
