@@ -129,11 +129,11 @@ def test_values_that_are_not_finite_are_named_in_dense_frames_and_in_deltas(fuse
     codec = Codec(sent, whole({name: torch.empty_like(tensor) for name, tensor in sent.items()}), fused)
     assert codec.sync(stream, finite=True).not_finite == ()
     sent["torch.float32"].view(torch.int32)[:2] = 0x3F80FFFF  # a low word that would be a bfloat16 NaN
-    for place, (dtype, bad) in enumerate(zip(floats, ["nan", "-inf", "inf", "inf", "nan"], strict=True), 6):
+    for at, (dtype, bad) in enumerate(zip(floats, ["nan", "-inf", "inf", "inf", "nan"], strict=True), 6):
         tensor = sent[str(dtype)]
-        tensor[place] = float(bad)
-        assert codec.sync(stream, finite=True, compare=True, xor=place % 2 == 0).not_finite == (str(dtype),)
+        tensor[at] = float(bad)
+        assert codec.sync(stream, finite=True, compare=True, xor=at % 2 == 0).not_finite == (str(dtype),)
         assert codec.sync(stream, finite=True).not_finite == (str(dtype),)
         assert codec.sync(stream).not_finite == ()
-        tensor[place] = 1
+        tensor[at] = 1
     assert codec.sync(stream, finite=True, compare=True).not_finite == ()
