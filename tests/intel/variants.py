@@ -35,7 +35,7 @@ def layouts(dtype):
     return {
         "aligned": zeros(*SHAPE),
         "unaligned": zeros(1 + 6 * 10 * 14 * 16)[1:].view(SHAPE),
-        "columns of a fused weight": zeros(6, 10, 14, 24)[..., :16],
+        "columns of a fused weight": zeros(6, 10, 14, 25)[..., :16],
         "transposed": zeros(16, 6, 10, 14).permute(1, 2, 3, 0),
         "transposed experts": zeros(6, 10, 16, 14).transpose(2, 3),
     }
