@@ -28,3 +28,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.intel)
+
+
+@pytest.fixture
+def unstaged(monkeypatch):
+    """A version is written as it travels, as one that is too large to stage."""
+    monkeypatch.setenv("CROSSCARD_STAGE_MB", "0")

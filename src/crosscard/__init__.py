@@ -23,11 +23,13 @@ if TYPE_CHECKING:
     from crosscard.sync.receiver import Receiver, Target
     from crosscard.sync.report import Report
     from crosscard.sync.sender import Sender
+    from crosscard.sync.sender.handle import Handle
 
 __all__ = [
     "ChecksumError",
     "CrosscardError",
     "DeadlineError",
+    "Handle",
     "MismatchError",
     "PeerLostError",
     "ProtocolError",
@@ -47,6 +49,7 @@ _released.install()
 
 # Loaded on first use, so that importing crosscard imports no torch.
 _HOMES = {
+    "Handle": "sync.sender.handle",
     "Receiver": "sync.receiver",
     "Report": "sync.report",
     "Route": "sync.format.route",

@@ -1,7 +1,7 @@
 """HTTP requests to a server. None is retried, redirected or sent through a proxy."""
 
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, nullcontext
 from http.client import HTTPException
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from urllib3 import exceptions
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
 _MAX_REPLY_BYTES = 16 << 20
+_LATE_BYTES = 128
 
 
 class Reply(NamedTuple):
@@ -25,11 +26,14 @@ def request(
     url: str,
     timeout: float,
     *,
-    json: bytes | None = None,
+    json: bytes | Callable[[], bytes] | None = None,
     verify: bool = True,
     while_waiting: Callable[[socket.socket], AbstractContextManager[object]] = nullcontext,
 ) -> Reply:
     """Make one request. Raises `TimeoutError` when a step takes over `timeout`, and else `ConnectionError`.
+
+    A function as `json` is called once the rest of the request has gone, and may wait. So a server has a short request
+    read and routed, and needs only its body to act.
 
     `while_waiting` surrounds the wait for the answer, and can end it by shutting the socket down.
     """
@@ -43,7 +47,10 @@ def request(
         connection = HTTPConnection(host, parts.port or 80, timeout=timeout)
     try:
         with closing(connection):
-            connection.request(method, target, json, {"Content-Type": "application/json"}, preload_content=False)
+            headers = {"Content-Type": "application/json"}
+            if callable(json):
+                headers["Content-Length"] = str(_LATE_BYTES)
+            connection.request(method, target, _late(json) if callable(json) else json, headers, preload_content=False)
             with while_waiting(connection.sock):
                 response = connection.getresponse()
             with response:
@@ -54,3 +61,7 @@ def request(
         raise TimeoutError(str(error)) from error
     except (OSError, HTTPException, exceptions.HTTPError) as error:
         raise ConnectionError(str(error)) from error
+
+
+def _late(json: Callable[[], bytes]) -> Iterator[bytes]:
+    yield json().ljust(_LATE_BYTES)

@@ -1,6 +1,7 @@
 """`VLLMSync` against answers that a healthy vLLM does not give on demand. The receiver behind them is real."""
 
 import json
+import logging
 import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -8,12 +9,18 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import torch
 
-from crosscard import CrosscardError, DeadlineError, PeerLostError, ProtocolError, Receiver, UsageError, VLLMSync
+from crosscard import CrosscardError, DeadlineError, PeerLostError, ProtocolError, UsageError, VLLMSync
 from crosscard.integrations.vllm import control
 from crosscard.serving.addresses import default_address, server_urls
+from crosscard.serving.worker import WorkerReceiver
+from crosscard.sync.receiver.held import HeldTarget
 
 WEIGHTS = {"w": torch.arange(6.0)}
 PAUSE = "/pause?mode=wait&clear_cache=true&wait_for_inflight_requests=true"
+
+
+class Weights(HeldTarget):
+    torn, logger = False, logging.getLogger("server")
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -48,10 +55,13 @@ def server(tmp_path, monkeypatch):
         "torn": False,
         "fallback": None,
     }
-    receiver = Receiver(tmp_path / "sync", server.weights)
+    receiver = WorkerReceiver(Weights(server.weights), "unused.sock")
 
     def call(body):
-        {"crosscard_prepare": receiver.prepare, "crosscard_update": receiver.receive}.get(body["method"], dict)()
+        if body["method"] == "crosscard_prepare":
+            receiver.prepare(json.loads(*body["args"]))
+        elif body["method"] == "crosscard_update":
+            receiver.receive()
         return {"results": [server.status]}
 
     parallel = {"worker_extension_cls": "some.Extension", "data_parallel_size": 1}

@@ -83,6 +83,11 @@ def test_auto_waits_for_a_step_and_drops_the_snapshot_under_pressure(address, ca
     module.reset_peak_memory_stats()
     sent, held = model(card), model(card, seed=50)
     with Pair(address, held) as pair:
+        assert [pair.sync(sent).mode for _ in range(2)] == ["dense", "delta"]  # there is plainly room
+    hogs = [torch.empty(1 << 28, dtype=torch.uint8, device=card) for _ in range(int(0.7 * module.mem_get_info()[0]) >> 28)]
+    hogs.clear()
+    module.empty_cache()
+    with Pair(address, held) as pair:
         assert [pair.sync(sent).mode for _ in range(3)] == ["dense", "dense", "delta"]
         free, total = module.mem_get_info()
         hogs = [torch.empty(1 << 28, dtype=torch.uint8, device=card) for _ in range(int(free - 0.03 * total) >> 28)]
@@ -129,4 +134,4 @@ def test_a_driver_that_will_not_report_free_memory_still_gets_deltas(address, ca
     module.reset_peak_memory_stats()
     monkeypatch.setattr(module, "mem_get_info", refuse)
     with Pair(address, model(card, seed=50)) as pair:
-        assert [pair.sync(model(card)).mode for _ in range(3)] == ["dense", "dense", "delta"]
+        assert [pair.sync(model(card)).mode for _ in range(2)] == ["dense", "delta"]

@@ -31,8 +31,9 @@ def interrupted(weights, share, fault):
         yield item
 
 
-def run(url, address, path, first, mode, fault, share, timeout):
+def run(url, address, path, first, mode, fault, share, timeout, stage_mb):
     """Dies, or freezes, in its first sync (`dense`) or in the one after (`delta`)."""
+    os.environ["CROSSCARD_STAGE_MB"] = str(stage_mb)
     sync = VLLMSync(url, address=address, delta=True, timeout=timeout)
     if mode == "delta":
         sync.send(version(path, first))

@@ -23,6 +23,7 @@ pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 FLAGS = ("--dtype", "bfloat16", "--skip-tokenizer-init")
 EXTENSION = ("--worker-extension-cls", "tests.vllm.probe.ProbedExtension")
 FEW_BLOCKS = ("--block-size", "32", "--num-gpu-blocks-override", "9")
+ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}  # the worker is in the engine's, as on one card
 TOKENS = list(range(3, 35))
 
 
@@ -38,7 +39,7 @@ def path(folder):
 
 @pytest.fixture(scope="module")
 def servers(path, folder):
-    extended = Served(path, folder, *FLAGS, *EXTENSION, *FEW_BLOCKS, address=folder / "sync")
+    extended = Served(path, folder, *FLAGS, *EXTENSION, *FEW_BLOCKS, address=folder / "sync", **ONE_PROCESS)
     pipeline = Served(path, folder, *FLAGS, *BACKEND, *PROBE, "--pipeline-parallel-size", "2", address=folder / "sync")
     servers = [extended.start(), pipeline.start()]
     try:
@@ -56,6 +57,18 @@ def backwards(weights):
 def test_ten_deltas_equal_a_fresh_load_on_both(servers, path, tmp_path):
     with VLLMSync([server.url for server in servers], address=servers[0].address, delta=True) as sync:
         assert_exact_after_ten_deltas(sync, models.load(path), servers, tmp_path)
+
+
+def test_a_server_with_one_worker_takes_a_version_with_no_request(servers, path):
+    server, weights = servers[0], models.load(path).state_dict()
+    with VLLMSync(server.url, address=server.address) as sync:
+        sync.send(weights)
+        seen = len(server.log)
+        report = sync.send(weights, version=41)
+        assert "HTTP/1.1" not in server.log[seen:]
+    assert 0 < report.pause_seconds < report.seconds
+    assert (server.paused, server.get("/weight_info")) == (False, {"weight_version": "41"})
+    assert "HTTP/1.1" in server.log[seen:]  # so a request would have shown
 
 
 def test_an_http_caller_cannot_use_vllms_own_loading_methods(servers, path):
@@ -78,6 +91,48 @@ def test_a_request_preempted_for_lack_of_cache_finishes_under_one_version(server
     assert {True} in versions  # those that had not begun
 
 
+@pytest.mark.parametrize("pause", ["keep", "continue"])
+def test_a_request_goes_on_through_a_sync_and_leaves_nothing_stale_in_the_prefix_cache(servers, path, pause):
+    server, weights, prompt = servers[0], models.load(path).state_dict(), list(range(3, 43))
+    changed = {name: tensor * (1.5 if "v_proj" in name else 1) for name, tensor in weights.items()}
+    with VLLMSync(server.url, address=server.address, pause=pause) as sync, ThreadPoolExecutor(1) as client:
+        sync.send(weights)
+        preempted, generated = server.metric("num_preemptions_total"), server.metric("generation_tokens_total")
+        response = client.submit(server.continuation, prompt, 200)
+        wait_until(lambda: server.metric("generation_tokens_total") > generated)
+        sync.send(changed)
+        assert not response.done()
+        tokens = prompt + [int(token.removeprefix("token_id:")) for token in response.result()["tokens"]]
+    assert (server.metric("num_preemptions_total") > preempted) == (pause == "keep")
+    server.generate(prompt, 1)  # through which a later request could reach that one's blocks
+    after = server.generate(tokens, 2)
+    assert server.post("/reset_prefix_cache")["success"]
+    assert server.generate(tokens, 2) == pytest.approx(after, abs=0.02)
+
+
+def test_with_min_servers_a_frozen_server_is_left_out_and_catches_up(servers, path, tmp_path):
+    (extended, pipeline), model = servers, models.load(path)
+    steps, engine = models.training_steps(model, 1e-4), pipeline.process("EngineCore")
+    with VLLMSync([extended.url, pipeline.url], address=extended.address, delta=True, min_servers=1, timeout=8) as sync:
+        sync.send(model)
+        engine.suspend()
+        try:
+            for _ in range(2):
+                next(steps)
+                report = sync.send(model)
+                assert (report.mode, list(report.left_out)) == ("delta", [pipeline.url])
+                assert not extended.paused
+        finally:
+            engine.resume()
+        wait_until(lambda: not pipeline.paused and pipeline.rpc("crosscard_status"))
+        next(steps)
+        report = sync.send(model)
+    assert (report.mode, report.left_out, report.caught_up) == ("delta", {}, (pipeline.url,))
+    model.save_pretrained(tmp_path)
+    assert not any(any(server.rpc("differences_from", str(tmp_path))) for server in servers)
+
+
+@pytest.mark.usefixtures("unstaged")
 def test_the_extension_too_stays_paused_after_a_failed_sync_whoever_resumes_it(servers, path):
     server, weights = servers[0], models.load(path).state_dict()
     with VLLMSync(server.url, address=server.address) as sync:
@@ -90,6 +145,7 @@ def test_the_extension_too_stays_paused_after_a_failed_sync_whoever_resumes_it(s
     assert not server.paused
 
 
+@pytest.mark.usefixtures("unstaged")
 def test_a_server_joins_late_and_another_is_restarted(servers, path, tmp_path):
     extended, pipeline = servers
     model = models.load(path)
@@ -98,7 +154,8 @@ def test_a_server_joins_late_and_another_is_restarted(servers, path, tmp_path):
         assert len(sync.send(model).paths) == 2
         sync.add_server(extended.url)
         next(steps)
-        assert len(sync.send(model).paths) == 3
+        report = sync.send(model)
+        assert (len(report.paths), report.mode, report.caught_up) == (3, "delta", (extended.url,))
 
         weights, started = model.state_dict(), time.monotonic()
         with pytest.raises(PeerLostError) as failure:
@@ -123,7 +180,9 @@ def test_every_worker_says_which_patches_applied(servers):
     for server, backend in zip(servers, ({}, {"backend-calls": "applied"}), strict=True):
         for status in server.rpc("crosscard_status"):
             needed = {name: state for name, state in status["patches"].items() if state != "not needed"}
-            assert needed == dict.fromkeys(["drain", "resume-guard", "rpc-guard", "sleep"], "applied") | backend
+            assert (
+                needed == dict.fromkeys(["commit", "drain", "resume-guard", "rpc-guard", "sleep"], "applied") | backend
+            )
 
 
 def test_a_trainer_at_another_address_is_told_so(servers, path, tmp_path):
@@ -133,6 +192,7 @@ def test_a_trainer_at_another_address_is_told_so(servers, path, tmp_path):
         assert not servers[1].paused
 
 
+@pytest.mark.usefixtures("unstaged")
 def test_a_worker_killed_between_writes_fails_the_sync_at_once(servers, path):
     """The last to use the pipeline, as it ends it."""
     server, weights, killed = servers[1], models.load(path).state_dict(), []

@@ -193,6 +193,28 @@ def test_vllms_trainer_factory_selects_crosscard(server, saved, outputs):
         engine.shutdown()
 
 
+def test_a_trainer_killed_while_staging_leaves_the_server_running_on_its_last_version(server, saved, outputs):
+    with generating(server, outputs):
+        trainer = start_trainer(server, saved, 0, "delta", "kill", 0.9, 60, stage_mb=1024)
+        trainer.join()
+        assert trainer.exitcode == -9
+        assert server.generate(TOKENS, 4) == outputs[0]
+    assert not any(status["torn"] for status in server.rpc("crosscard_status"))
+
+
+def test_the_server_shows_the_version_and_commits_it_in_one_request(server, sync, saved, outputs):
+    sync.send(version(saved, 0), version=7)
+    requests = len(server.log)
+    report = sync.send_async(version(saved, 1), version=120).result(60)
+    assert (report.version, report.mode, report.staged) == (120, "delta", True)
+    assert 0 < report.pause_seconds < report.seconds
+    assert server.log[requests:].count('HTTP/1.1"') == 1
+    assert server.get("/weight_info") == {"weight_version": "120"}
+    assert [status["version"] for status in server.rpc("crosscard_status")] == [120, 120]
+    assert server.generate(TOKENS, 4) == outputs[1]
+
+
+@pytest.mark.usefixtures("unstaged")
 def test_a_stream_that_raises_leaves_the_server_paused_until_the_next_sync(server, sync, saved, outputs):
     def run_out_of_memory():
         raise torch.OutOfMemoryError("in the trainer")
@@ -218,18 +240,25 @@ def wait_until_stopped(trainer):
     wait_until(lambda: psutil.Process(trainer.pid).status() == psutil.STATUS_STOPPED or not trainer.is_alive(), 300)
 
 
-def test_trainers_are_killed_and_frozen_and_the_next_one_carries_on(server, saved, outputs):
+def start_trainer(server, *arguments, stage_mb):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([doomed_trainer.__name__])
+    trainer = context.Process(target=doomed_trainer.run, args=(server.url, server.address, *arguments, stage_mb))
+    trainer.start()
+    return trainer
+
+
+def test_trainers_are_killed_and_frozen_and_the_next_one_carries_on(server, saved, outputs):
     seeded = random.Random(6)
     faults = [(("dense", "delta")[n % 2], ("kill", "timed kill")[n // 2 % 2]) for n in range(FAULTS)]
     with generating(server, outputs):
         for mode, fault in [*faults, ("delta", "freeze")]:
             first, share = seeded.randrange(VERSIONS), seeded.random()
             timeout = SHORT_TIMEOUT if fault == "freeze" else 60
-            arguments = (server.url, server.address, saved, first, mode, fault, share, timeout)
-            trainer = context.Process(target=doomed_trainer.run, args=arguments)
-            trainer.start()
+            # A timed kill finds a version staging, staged or being committed. The others come after its first write.
+            stage_mb = 1024 if fault == "timed kill" else 0
+            share = share if fault == "timed kill" else 0.3 + 0.7 * share
+            trainer = start_trainer(server, saved, first, mode, fault, share, timeout, stage_mb=stage_mb)
             if fault == "freeze":
                 wait_until_stopped(trainer)
             else:
@@ -248,6 +277,7 @@ def test_trainers_are_killed_and_frozen_and_the_next_one_carries_on(server, save
     assert server.generate(TOKENS, 4) == outputs[2]
 
 
+@pytest.mark.usefixtures("unstaged")
 def test_a_worker_frozen_between_writes_leaves_the_server_paused(server, saved, outputs):
     worker, weights = server.process("Worker_TP1"), version(saved, 1)
     with generating(server, outputs), VLLMSync(server.url, address=server.address, timeout=SHORT_TIMEOUT) as sync:

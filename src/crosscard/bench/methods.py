@@ -14,7 +14,7 @@ from crosscard.errors import UsageError
 from crosscard.sync.receiver import Receiver
 from crosscard.sync.report import Report
 from crosscard.sync.sender import Sender
-from crosscard.sync.source import manifest_of
+from crosscard.sync.weights import manifest_of
 
 Move = Callable[[], Report | None]
 

@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Protocol, TypeVar
@@ -37,7 +38,7 @@ def bench(
     import msgspec
 
     from crosscard.bench import show
-    from crosscard.bench.rows import rows_for
+    from crosscard.bench.rows import Results, rows_for
     from crosscard.bench.runner import Bench, find_cards
     from crosscard.bench.vllm import rows as server_rows
     from crosscard.bench.vllm import show as server_show
@@ -52,17 +53,17 @@ def bench(
     inventory = find_cards(device)
     kind, nbytes = inventory.device if inventory else "cpu", 1e9 * (size or (3.09 if inventory else 0.3))
 
+    results: Results | server_rows.Results
     if vllm:
-        served = ServerBench(inventory, nbytes, repeats, timeout, flags).run(
-            _chosen(server_rows.rows_for(kind, nbytes), only), _say
-        )
-        results, title, print_table = served, server_show.title(served), lambda: server_show.print_table(served)
+        chosen = _chosen(server_rows.rows_for(kind, nbytes), only)
+        results = ServerBench(inventory, nbytes, repeats, timeout, flags).run(chosen, _say)
+        title, print_table = server_show.title(results), partial(server_show.print_table, results)
     else:
         rows = _chosen(rows_for(kind, bool(inventory and len(inventory.together) > receivers)), only)
-        moved = Bench(inventory, nbytes, receivers, repeats, timeout).run(
+        results = Bench(inventory, nbytes, receivers, repeats, timeout).run(
             rows, lambda row: _say(f"[{rows.index(row) + 1}/{len(rows)}] {row.label}")
         )
-        results, title, print_table = moved, show.title(moved), lambda: show.print_table(moved)  # type: ignore[assignment]
+        title, print_table = show.title(results), partial(show.print_table, results)
     if as_json:
         print(msgspec.json.format(msgspec.json.encode(results).decode()))
     else:

@@ -16,8 +16,8 @@ class Patch(NamedTuple):
     reason: str
     versions: str
     """The releases that need it, among those that were checked."""
-    if_missing: Literal["refuse", "stop", "report"]
-    """`refuse` any sync, `stop` the server from starting, or only `report` it."""
+    if_missing: Literal["refuse", "stop", "avoid", "report"]
+    """`refuse` any sync, `stop` the server from starting, `avoid` what needs it, or only `report` it."""
 
 
 _ALL_VLLM = "0.14 to 0.35"
@@ -47,6 +47,22 @@ PATCHES = {
         "A server whose weights are incomplete, or whose memory sleeps, must stay paused, whoever resumes it.",
         "0.21 to 0.35",
         "refuse",
+    ),
+    "commit": Patch(
+        "vllm",
+        ("vllm.v1.engine.core",),
+        (
+            "EngineCore.collective_rpc",
+            "EngineCore.pause_scheduler",
+            "EngineCore.is_scheduler_paused",
+            "EngineCore.resume_scheduler",
+            "EngineCore.reset_prefix_cache",
+            "EngineCore.reset_encoder_cache",
+            "EngineCoreProc._handle_client_request",
+        ),
+        "The engine commits a version in one call, and shows its number. Without this, a commit takes five requests.",
+        "0.21 to 0.36",
+        "avoid",
     ),
     "front-end-resume-guard": Patch(
         "vllm",

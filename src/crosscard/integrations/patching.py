@@ -104,7 +104,9 @@ def _change(name: str, change: Callable[[ModuleType], None], module: ModuleType)
 
 def _state(name: str) -> str:
     patch = PATCHES[name]
-    if patch.if_missing != "refuse" and patch.package == "vllm":  # its target may need a card to be imported
+    if (
+        patch.if_missing not in ("refuse", "avoid") and patch.package == "vllm"
+    ):  # its target may need a card to be imported
         return _states.get(name, NOT_NEEDED)
     if name not in _unless:
         return _states.get(name, f"{MISSING} (crosscard's plugin was not loaded: check VLLM_PLUGINS)")

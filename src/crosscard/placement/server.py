@@ -14,6 +14,7 @@ from crosscard.placement.vllm_install import VllmInstall
 
 BACKEND = "crosscard"
 EXTENSION = "crosscard.integrations.vllm.extension.WorkerExtension"
+BENCH_EXTENSION = "crosscard.bench.vllm.older.WorkerExtension"
 DEFAULT_PORT = 8000
 
 
@@ -26,7 +27,7 @@ class Additions(msgspec.Struct):
 
 
 def asks_for_sync(vllm: VllmCommand) -> bool:
-    return vllm.transfer_backend == BACKEND or vllm.flags.get("worker-extension-cls") == EXTENSION
+    return vllm.transfer_backend == BACKEND or vllm.flags.get("worker-extension-cls") in (EXTENSION, BENCH_EXTENSION)
 
 
 def named_port(role: Role) -> int | None:

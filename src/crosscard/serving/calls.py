@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
+from functools import partial
 from typing import TypeVar
 
 from crosscard.errors import CrosscardError, DeadlineError, PeerLostError
@@ -12,7 +13,21 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 # A worker's own account, over the sync's socket, says more than its request's failure. Let it arrive first.
-_GRACE_SECONDS = 0.5
+GRACE_SECONDS = 0.5
+
+
+def in_background(call: Callable[[], R]) -> "Future[R]":
+    """Run `call` on a daemon thread, so that a frozen server cannot keep this process from exiting."""
+    future: Future[R] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="crosscard-control", daemon=True).start()
+    return future
 
 
 def run_with_requests(
@@ -24,19 +39,16 @@ def run_with_requests(
     """
     done = threading.Event()
 
-    def run(remote: Callable[[], R], future: "Future[R]") -> None:
+    def run(remote: Callable[[], R]) -> R:
         try:
-            future.set_result(remote())
+            return remote()
         except Exception as error:
-            future.set_exception(error)
             cause = error if isinstance(error, CrosscardError) else PeerLostError(f"The server failed: {error}")
-            if not done.wait(_GRACE_SECONDS):
+            if not done.wait(GRACE_SECONDS):
                 sender.interrupt(cause)
+            raise
 
-    futures: list[Future[R]] = [Future() for _ in remotes]
-    for remote, future in zip(remotes, futures, strict=True):
-        # Daemons, so that a frozen server cannot keep this process from exiting.
-        threading.Thread(target=run, args=(remote, future), name="crosscard-control", daemon=True).start()
+    futures = [in_background(partial(run, remote)) for remote in remotes]
     try:
         result = local()
     finally:

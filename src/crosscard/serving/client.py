@@ -4,34 +4,32 @@ import logging
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, Literal, TypeVar, cast, get_args
 
 import torch
 
-from crosscard.errors import CrosscardError, DeadlineError, UsageError
+from crosscard.errors import DeadlineError, PeerLostError, UsageError
 from crosscard.serving.addresses import default_address, server_urls
 from crosscard.serving.calls import run_with_requests
-from crosscard.serving.control import MAX_TIMEOUT, Connect, PauseMode, ServerControl
+from crosscard.serving.control import MAX_TIMEOUT, Connect, PauseMode
 from crosscard.serving.policy.guard import CheckMode, PolicyGuard
 from crosscard.serving.policy.names import Rename
-from crosscard.sync.control.waiting import GRACE
+from crosscard.serving.replicas import Control, Replicas
+from crosscard.serving.rollout import ServerRollout
 from crosscard.sync.format.manifest import TensorSpec
 from crosscard.sync.report import Report
 from crosscard.sync.sender import Manifest, Sender
+from crosscard.sync.sender.handle import Finish, Handle, send_in_background, send_now
 from crosscard.sync.sender.sharded import is_other_rank
-from crosscard.sync.sender.source import Source, Weights, on_every_rank
+from crosscard.sync.sender.source import Source, Weights
+from crosscard.sync.sender.versions import next_version
 from crosscard.sync.weights import Survey
 
 logger = logging.getLogger("crosscard")
 
-_RESTORE_SECONDS = GRACE + 2  # a worker that finds its sender gone waits that long for another
-_OVERDUE_SECONDS = 1.0
-
-Control = TypeVar("Control", bound=ServerControl)
 Sync = TypeVar("Sync", bound="ServerSync[Any]")
 
 
@@ -55,9 +53,10 @@ class ServerSync(ABC, Generic[Control]):
         exclude: str | Iterable[str] | None = None,
         rename: Rename | None = None,
         check: CheckMode = "warn",
+        min_servers: int | None = None,
     ) -> None:
         if pause is not None and pause not in get_args(PauseMode):
-            raise UsageError(f"pause is {pause!r}. Give 'wait', 'keep', 'abort' or None.")
+            raise UsageError(f"pause is {pause!r}. Give 'wait', 'keep', 'continue', 'abort' or None.")
         if not 0 < timeout <= MAX_TIMEOUT:
             raise UsageError(f"timeout is {timeout!r}. Give more than 0 and at most {MAX_TIMEOUT:g} seconds.")
         urls = server_urls(url)
@@ -72,53 +71,65 @@ class ServerSync(ABC, Generic[Control]):
         )
         self._sender: Sender | None = None
         self._listening_at: str | None = None
-        self._servers: list[Control] = []
+        self._replicas: Replicas[Control] = Replicas(min_servers, pause, timeout)
         self._survey: Survey | None = None
         self._prepared = False
-        self._version = 0
+        self._agreed: list[TensorSpec] = []
+        self._reached: list[Control] = []
+        """The servers that hold the last version."""
+        self._version: int | None = None
+        self._handle: Handle | None = None
         for each in urls:
             self.add_server(each)
 
     def add_server(self, url: str) -> None:
         """Feed one more server from the next sync on."""
         for each in server_urls(url):
-            if any(each == server.url for server in self._servers):
-                raise UsageError(f"The server {each} is named twice. Name each server once.")
-            self._servers.append(self._control(each, self._timeout))
+            self._replicas.add(self._control(each, self._timeout))
         self._prepared = False
 
     def wait_for_servers(self, timeout: float | None = None) -> None:
-        """Wait until every server is up, and refuse one that cannot take a sync. Returns at once while connected."""
-        if self._connected():
-            return
-        for server in self._servers:
-            server.wait_until_healthy(self._timeout if timeout is None else timeout)
-            server.inspect(self._pause)
+        """Wait until enough servers are up, and refuse one that cannot take a sync. Returns at once while connected."""
+        self._settle()
+        self._replicas.bring_in(self._unconnected(), self._timeout if timeout is None else timeout)
 
-    def send(self, weights: Weights, manifest: Manifest | None = None) -> Report:
-        """Pause the servers, sync and verify `weights`, and resume them. An iterable needs a `manifest`.
+    def send(self, weights: Weights, manifest: Manifest | None = None, *, version: int | None = None) -> Report:
+        """Stage `weights`, pause the servers, write and verify, and resume them. An iterable needs a `manifest`.
 
-        After a failure the servers are as they were, unless the error's `weights_touched` is set. Then they stay
-        paused until a later `send` succeeds. Sharded (FSDP2) weights are sent by calling this on every rank.
+        After a failure the servers are as they were, unless the error's `weights_touched` is set. Then those that hold
+        part of a version stay paused until a later `send` succeeds. Sharded (FSDP2) weights are sent by calling this on
+        every rank. `version` must grow; by default it is one more than the last.
         """
         started = time.perf_counter()
-        with self._policy.watching(weights, self._servers):
+        with self._policy.watching(weights, self._reached):
             source = Source(self._policy.names.weights(weights))
-            return on_every_rank(source, partial(self._send, source, manifest, started))
+            return send_now(source, partial(self._capture, source, manifest, version, started))
+
+    def send_async(self, weights: Weights, manifest: Manifest | None = None, *, version: int | None = None) -> Handle:
+        """`send`, but return once the weights may change again. The handle's `result` is the report.
+
+        Now and then the check of behaviour is due, which needs the model as it was sent. Then this waits for the end.
+        """
+        started = time.perf_counter()
+        with self._policy.watching(weights, self._reached, self._settle):
+            source = Source(self._policy.names.weights(weights))
+            self._handle = send_in_background(source, partial(self._capture, source, manifest, version, started))
+            return self._handle
 
     def check(self, model: torch.nn.Module) -> float:
         """The mean gap between a server's log-probabilities and `model`'s, for the server where it is widest.
 
         `model` is left as it was. If it is sharded, call this on every rank.
         """
-        return self._policy.gap(model, self._servers, self.wait_for_servers)
+        self._settle()
+        return self._policy.gap(model, list(self._replicas.present.values()), self.wait_for_servers)
 
     def close(self) -> None:
-        """Let go of the servers, the address and the snapshot. A later `send` starts afresh."""
-        self._prepared = False
-        if self._sender is not None:
-            self._sender.close()
-            self._sender = self._listening_at = None
+        """Let a sync in flight end, and let go of servers, address and snapshot. A later `send` starts afresh."""
+        try:
+            self._settle()
+        finally:
+            self._hang_up()
 
     def __enter__(self: Sync) -> Sync:
         return self
@@ -130,10 +141,25 @@ class ServerSync(ABC, Generic[Control]):
     def _control(self, url: str, timeout: float) -> Control:
         """The control of the server at `url`. Making it sends no request."""
 
-    def _connected(self) -> bool:
-        return self._prepared and self._sender is not None and self._sender.connected >= self._sender.receivers
+    @property
+    def _servers(self) -> list[Control]:
+        return self._replicas.servers
 
-    def _send(self, source: Source, manifest: Manifest | None, started: float) -> Report | None:
+    def _settle(self) -> None:
+        if self._handle is not None:
+            self._handle.settle()
+
+    def _hang_up(self) -> None:
+        self._prepared = False
+        sender, self._sender, self._listening_at = self._sender, None, None
+        if sender is not None:
+            sender.close()
+
+    def _unconnected(self) -> list[Hashable]:
+        return self._replicas.unconnected(self._sender.replicas if self._sender else {})
+
+    def _capture(self, source: Source, manifest: Manifest | None, version: int | None, started: float) -> Finish | None:
+        self._settle()
         source.inspect(self._survey, look_ahead=self._sender is None and is_other_rank())
         if source.only_gathers:
             return None
@@ -147,37 +173,106 @@ class ServerSync(ABC, Generic[Control]):
             )
         else:
             specs = self._policy.names.manifest(manifest)
+        number, rollout = next_version(self._version, version), None
         try:
-            sender = self._sender if self._sender and self._connected() else self._connect(source, specs)
+            sender = self._connect(source, specs)
             connecting = time.perf_counter() - started
-            report = self._update(sender, *self._policy.narrow(source, specs))
-        except BaseException:
-            self.close()
+            narrowed, wanted = self._policy.narrow(source, specs)
+            rollout = ServerRollout(self._replicas.present, self._pause, self._replicas.spare, self._timeout)
+            finish = sender.capture(narrowed, wanted, number, rollout)
+        except BaseException as error:
+            self._fail(error, rollout)
             raise
-        self._version += 1
-        stages = report.stages | {"connect": connecting + report.stages.get("connect", 0.0)}
-        return replace(report, version=self._version, seconds=time.perf_counter() - started, stages=stages)
+
+        def rest() -> Report:
+            narrowed.released = source.released
+            return self._finish(finish, rollout, started, connecting)
+
+        return rest
+
+    def _finish(self, finish: Finish, rollout: ServerRollout, started: float, connecting: float) -> Report:
+        report = None
+        try:
+            report = finish()
+            verified_at = time.perf_counter()
+            committed = rollout.results()
+        except BaseException as error:
+            if report:
+                vars(error)["weights_touched"] = True
+            self._fail(error, rollout)
+            raise
+        self._version = report.version
+        servers, ended = self._replicas.all, time.perf_counter()
+        for replica, cause in rollout.left_out.items():
+            logger.warning("%s was left out of version %d: %s", servers[replica].url, report.version, cause)
+        self._replicas.absent |= rollout.left_out
+        self._reached[:] = self._replicas.present.values()
+        fallback = next((each.fallback for each in committed if each.fallback), None)
+        draining = max((each.drain_seconds for each in committed), default=0.0)
+        # The sender's own `pause` runs from asking for the commit until the workers are ready to write.
+        http = max(0.0, report.stages["pause"] - draining) + ended - verified_at
+        stages = {"connect": connecting + report.stages["connect"], "pause": draining, "http": http}
+        return replace(
+            report,
+            seconds=ended - started,
+            stages=report.stages | stages,
+            pause_seconds=max((each.pause_seconds for each in committed if each.pause_seconds), default=None),
+            dense_reason=fallback if fallback and report.mode == "dense" else report.dense_reason,
+            caught_up=tuple(servers[replica].url for replica in report.caught_up if replica not in rollout.left_out),
+            left_out={servers[replica].url: str(cause) for replica, cause in self._replicas.absent.items()},
+        )
+
+    def _fail(self, error: BaseException, rollout: ServerRollout | None) -> None:
+        self._hang_up()
+        if rollout is not None:
+            rollout.abandon(error)
+        if getattr(error, "weights_touched", False) and self._pause:
+            logger.error("The sync failed after its first write. A server with part of it stays paused until the next.")
 
     def _connect(self, source: Source, specs: list[TensorSpec]) -> Sender:
-        """Bring in every worker and have it check the manifest, all before any pause."""
-        # A server that has just been lost is reported at once. The next call waits for it to come back.
-        self.wait_for_servers(0 if self._prepared else None)
+        """Bring in the servers that are not connected, and have each check a manifest that it has not seen."""
+        replicas, sender = self._replicas, self._sender
+        lacking = list(dict.fromkeys([*self._unconnected(), *replicas.absent]))
+        if lacking:
+            for replica in lacking if sender else ():
+                cast(Sender, sender).disconnect(replica)
+            # A server that has just been lost is reported at once. The next call waits for it to come back.
+            replicas.bring_in(lacking, 0 if self._prepared else self._timeout)
+        if sender and specs == self._agreed and all(replica in replicas.absent for replica in lacking):
+            return sender
+        try:
+            return self._prepare(source, specs)
+        except (PeerLostError, DeadlineError):
+            if replicas.spare <= 0:
+                raise
+            self._hang_up()
+            before = len(replicas.absent)
+            replicas.probe(replicas.present)
+            if replicas.spare < 0 or len(replicas.absent) == before:
+                raise
+            return self._prepare(source, specs)
+
+    def _prepare(self, source: Source, specs: list[TensorSpec]) -> Sender:
+        present = self._replicas.present
         address = self._address or self._default_address()
         if self._sender is None or address != self._listening_at:
-            self.close()
+            self._hang_up()
             self._sender, self._listening_at = self._make_sender(address), address
         sender = self._sender
-        sender.disconnect()  # every worker is about to be asked to connect
-        sender.receivers = sum(server.workers for server in self._servers)
+        sender.receivers = sum(server.workers for server in present.values())
+        # A healthy server must outlast the trainer's wait for a frozen one.
+        patience = self._timeout if self._replicas.minimum is None else min(3 * self._timeout, MAX_TIMEOUT)
         calls = [
-            partial(server.prepare, Connect(str(replica), self._timeout), MAX_TIMEOUT)
-            for replica, server in enumerate(self._servers)
+            partial(server.prepare, Connect(str(replica), patience, stage=True), MAX_TIMEOUT)
+            for replica, server in present.items()
         ]
         _, served = run_with_requests(sender, partial(sender.prepare, specs, source.device), calls, self._timeout)
-        wanted = self._policy.connect(dict(zip((server.url for server in self._servers), served, strict=True)), specs)
+        wanted = self._policy.connect(
+            dict(zip((server.url for server in present.values()), served, strict=True)), specs
+        )
         if wanted != specs:
             run_with_requests(sender, partial(sender.prepare, wanted, source.device), calls, self._timeout)
-        self._prepared = True
+        self._prepared, self._agreed = True, specs
         return sender
 
     def _default_address(self) -> str:
@@ -190,58 +285,3 @@ class ServerSync(ABC, Generic[Control]):
                 "that for the trainer too."
             )
         return default_address(server.status.address)
-
-    def _update(self, sender: Sender, source: Source, manifest: Manifest) -> Report:
-        started = time.perf_counter()
-        running = [server for server in self._servers if self._pause and not server.is_paused()]
-        paused_at = time.perf_counter()
-        sent: list[Report] = []
-        try:
-            self._pause_all(running)
-            drained_at = time.perf_counter()
-            for server in self._servers if self._pause else ():
-                server.clear_caches()
-            calls = [partial(server.update, MAX_TIMEOUT) for server in self._servers]
-            _, replies = run_with_requests(
-                sender, lambda: sent.append(sender.send_source(source, manifest)), calls, self._timeout
-            )
-            for server in self._servers if self._pause else ():
-                if server.is_resumable():
-                    server.resume()
-        except BaseException as error:
-            self.close()
-            if sent:
-                vars(error)["weights_touched"] = True
-            self._after_failure(error, running)
-            raise
-        (report,) = sent
-        ended = time.perf_counter()
-        pausing = drained_at - paused_at
-        stages = report.stages | {"pause": pausing, "http": max(0.0, ended - started - pausing - report.seconds)}
-        fallback = next((status.fallback for statuses in replies for status in statuses if status.fallback), None)
-        return replace(
-            report,
-            stages=stages,
-            pause_seconds=ended - paused_at if self._pause else None,
-            dense_reason=fallback if fallback and report.mode == "dense" else report.dense_reason,
-        )
-
-    def _pause_all(self, running: list[Control]) -> None:
-        if self._pause is None:
-            return
-        for server in self._servers:
-            # A paused server may still be draining. But `wait` would also run the requests that it has kept.
-            if server in running or server.is_fit_to_run():
-                server.pause(self._pause)
-
-    def _after_failure(self, error: BaseException, running: list[Control]) -> None:
-        """Resume the servers that were running, but only where no weight can have been written."""
-        if not getattr(error, "weights_touched", False):
-            # Past a deadline, hardly wait for the answer: a frozen server acts on the request once it thaws.
-            seconds = _OVERDUE_SECONDS if isinstance(error, DeadlineError) else _RESTORE_SECONDS
-            for server in running:
-                with suppress(CrosscardError):
-                    server.resume(seconds)
-        elif self._pause:
-            urls = ", ".join(server.url for server in self._servers)
-            logger.error("The sync failed after its first write. Left paused until a sync succeeds: %s", urls)

@@ -1,5 +1,6 @@
 """The server-control protocol: all that a trainer asks of a server, apart from the weights themselves."""
 
+import threading
 from collections.abc import Sequence
 from typing import Annotated, Literal, Protocol
 
@@ -8,11 +9,12 @@ import msgspec
 from crosscard import errors
 from crosscard.errors import CrosscardError
 from crosscard.serving.policy.served import ServedModel
+from crosscard.sync.control.messages import Resumed
 from crosscard.text import printable
 
 MAX_TIMEOUT = 86_400.0
 
-PauseMode = Literal["wait", "keep", "abort"]
+PauseMode = Literal["wait", "keep", "continue", "abort"]
 
 
 class Connect(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -20,6 +22,8 @@ class Connect(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     replica: Annotated[str, msgspec.Meta(max_length=64)] = "0"
     timeout: Annotated[float, msgspec.Meta(gt=0, le=MAX_TIMEOUT)] = 60.0
+    stage: bool = False
+    """Whether they are to stage each version as it comes."""
 
 
 class WorkerStatus(Protocol):
@@ -38,6 +42,25 @@ class WorkerStatus(Protocol):
         """Why every version goes whole through the server's own reload."""
 
 
+class Cue:
+    """Tells a commit that is standing by to go ahead, or that it is off."""
+
+    def __init__(self) -> None:
+        self._decided = threading.Event()
+        self._withdrawn = False
+
+    def give(self) -> None:
+        self._decided.set()
+
+    def withdraw(self) -> None:
+        self._withdrawn = True
+        self._decided.set()
+
+    def wait(self) -> bool:
+        """Whether to go ahead."""
+        return self._decided.wait(MAX_TIMEOUT) and not self._withdrawn
+
+
 class ServerControl(Protocol):
     """One server, as its trainer controls it. Every call has a deadline, and fails with a `CrosscardError`.
 
@@ -47,6 +70,8 @@ class ServerControl(Protocol):
     url: str
     workers: int
     """How many receivers the server has. Known after `inspect`."""
+    commits_by_socket: bool
+    """Whether its one worker takes `Pause`, so that a sync needs no request at all. Known after `prepare`."""
 
     @property
     def status(self) -> WorkerStatus:
@@ -67,23 +92,21 @@ class ServerControl(Protocol):
     def is_paused(self) -> bool:
         """Whether anyone has paused the server."""
 
-    def is_fit_to_run(self) -> bool:
-        """Whether the weights are whole, and all memory is awake."""
+    def probe(self) -> None:
+        """Ask something that only a server that is up, and not frozen, answers."""
 
-    def pause(self, mode: PauseMode) -> None:
-        """Return once nothing generates."""
+    def commit(self, pause: PauseMode | None, cue: Cue, timeout: float) -> Resumed | None:
+        """On `cue`: pause, clear the caches, have every worker write the staged version, and resume.
 
-    def clear_caches(self) -> None:
-        """Forget what the old weights computed."""
+        With no `pause`, only write. Returns None if the cue is withdrawn. `CommitInSteps` makes one from its parts.
+        """
 
-    def update(self, timeout: float) -> Sequence[WorkerStatus]:
-        """Have every worker receive one version, while the trainer sends it."""
+    def restore(self, timeout: float) -> None:
+        """Undo the pause of a commit that was given up before any write."""
 
-    def is_resumable(self) -> bool:
-        """Whether the last `update` left the server for the trainer to resume, and not for whoever wakes it."""
 
-    def resume(self, timeout: float | None = None) -> None:
-        """Generate again. A server whose weights are incomplete must stay paused."""
+def fallback_of(statuses: Sequence[WorkerStatus]) -> str | None:
+    return next((status.fallback for status in statuses if status.fallback), None)
 
 
 def reported_error(url: str, name: str, message: str) -> CrosscardError:

@@ -44,10 +44,11 @@ class HttpApi:
             time.sleep(_POLL_SECONDS)
 
     def request(self, method: str, path: str, body: object = None, timeout: float | None = None) -> Any:
-        """The decoded answer, or None for an empty one."""
+        """The decoded answer, or None for an empty one. A function as `body` gives it late; see `http_client`."""
         timeout = timeout or self._timeout
         route = path.partition("?")[0]
-        payload = None if body is None else msgspec.json.encode(body)
+        encode = msgspec.json.encode
+        payload = None if body is None else (lambda: encode(body())) if callable(body) else encode(body)
         watch = nullcontext if route == "/health" else self._watching
         try:
             status, content = http_client.request(method, self.url + path, timeout, json=payload, while_waiting=watch)

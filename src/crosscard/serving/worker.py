@@ -4,6 +4,7 @@ import os
 import socket
 from collections.abc import Callable
 from contextlib import nullcontext
+from typing import TypeVar
 
 import msgspec
 import torch
@@ -11,10 +12,14 @@ import torch
 from crosscard.errors import CrosscardError, PeerLostError, UsageError
 from crosscard.serving.addresses import default_address
 from crosscard.serving.control import Connect
+from crosscard.serving.stager import Stager
 from crosscard.serving.target import ModelTarget
 from crosscard.sync.control.address import Address
 from crosscard.sync.receiver import Receiver
+from crosscard.sync.receiver.receiver import PauseRequest
 from crosscard.text import printable
+
+T = TypeVar("T")
 
 
 class WorkerReceiver:
@@ -26,6 +31,9 @@ class WorkerReceiver:
         self._socket_name = socket_name
         self._receiver: Receiver | None = None
         self._request: Connect | None = None
+        self._stager: Stager | None = None
+        self.version: int | None = None
+        """The last that was verified here."""
 
     @property
     def address(self) -> str:
@@ -67,25 +75,33 @@ class WorkerReceiver:
             self.close()
             self.target.replica = request.replica
             self._receiver, self._request = Receiver(address, self.target, timeout=request.timeout), request
+            self._stager = Stager(self._receiver, self.attempt, self._pause) if request.stage else None
         self._use(self._receiver.prepare)
 
     def receive(self) -> None:
         if self._receiver is None:
             raise PeerLostError("The server's workers are not connected to a trainer. Sync again.")
-        self._use(self._receiver.receive)
+        self.version = self._use(self._receiver.commit if self._stager else self._receiver.receive).version
         self.target.torn = False
 
     def close(self) -> None:
+        if self._stager is not None:
+            self._stager.close()
         if self._receiver is not None:
             self._receiver.close()
-            self._receiver = None
+        self._receiver = self._stager = None
 
-    def _use(self, call: Callable[[], object]) -> None:
+    def _use(self, call: Callable[[], T]) -> T:
         try:
-            call()
+            with self._stager.turn() if self._stager else nullcontext():
+                return call()
         except BaseException:
             self.close()  # so that the engine never waits for a trainer that has not just asked for it
             raise
+
+    def _pause(self, request: PauseRequest) -> None:
+        """Have the server's engine commit. Only a worker that can reach it from any thread is ever asked."""
+        request.answer(UsageError("This worker cannot pause its server."))
 
     def _end_update(self) -> None:
         """End an update that a lost trainer left open, on a server that keeps track of them."""

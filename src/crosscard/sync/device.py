@@ -95,6 +95,11 @@ class Device:
             return CardMemory(total, total, peak)
         return CardMemory(total, free + stats["reserved_bytes"]["all"]["current"], peak)
 
+    def free_memory(self) -> int:
+        """The card's memory that nobody holds. Some Intel drivers call all of it free."""
+        memory = self.memory()
+        return max(0, min(memory.usable, memory.total) - int(self._module.memory_reserved(self.where)))
+
     def location(self) -> Location:
         count = self._module.device_count() if self.is_card else 0
         visible = tuple(str(self._module.get_device_properties(index).uuid) for index in range(count))

@@ -12,7 +12,7 @@ class Report:
     """What one sync did, as both sides see it."""
 
     version: int
-    """Counts a sender's completed syncs, from 1."""
+    """The caller's number, or else one more than the last, from 1."""
     mode: Mode
     """`delta` when any part of the model travelled as its changes alone."""
     wire_bytes: int
@@ -34,3 +34,11 @@ class Report:
     """For each receiver, the transport and how each side reaches it, such as `shm (pinned to pinned)`."""
     pause_seconds: float | None = None
     """How long a vLLM server was paused."""
+    staged: bool = False
+    """Whether the whole version reached the servers before their pause."""
+    unstaged_reason: str | None = None
+    """Why some of it travelled during the pause."""
+    caught_up: tuple[str, ...] = ()
+    """The servers that lacked the last version, and were sent this one whole after the others had their delta."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """The servers that do not hold this version, each with its error. Only `min_servers` allows any."""

@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore, ProcessGroupGloo
 
 from crosscard.bench.vllm.model import groups_for, parameter_name
 from crosscard.bench.weights import Pattern
@@ -17,7 +17,7 @@ _pattern = functools.cache(Pattern)
 
 def join_gloo(store: str, rank: int, timeout: float) -> Any:
     """A group of the trainer (rank 0) and the worker, apart from vLLM's own."""
-    return dist.ProcessGroupGloo(dist.FileStore(store, 2), rank, 2, timedelta(seconds=timeout))
+    return ProcessGroupGloo(FileStore(store, 2), rank, 2, timedelta(seconds=timeout))
 
 
 class BenchWorker:
@@ -52,5 +52,7 @@ class BenchWorker:
                 held, size = live[parameter_name(group)].data, sum(map(math.prod, group.values()))
                 yield held.contiguous() if held.numel() == size else torch.empty(size, dtype=held.dtype, device="meta")
 
+        dtype = self.model_config.dtype  # float16 on an Arc A770
         pieces = pattern.pieces(tensors(), int(version))
-        return {"equal": all(held.is_meta or torch.equal(held, expected) for held, expected in pieces)}
+        cast = ((held, bits.view(torch.bfloat16).to(dtype).view(torch.int16)) for held, bits in pieces)
+        return {"equal": all(held.is_meta or torch.equal(held, expected) for held, expected in cast)}

@@ -22,6 +22,7 @@ from crosscard.sync.report import Report
 class Synced(NamedTuple):
     pause_seconds: float
     report: Report | None = None
+    held_seconds: float | None = None
 
 
 class Routes:
@@ -52,17 +53,23 @@ class Routes:
 @contextlib.contextmanager
 def opened(row: Row, weights: Weights, routes: Routes, task: Task) -> Iterator[Callable[[], Synced]]:
     if row.method == "crosscard":
-        with crosscard.VLLMSync(routes.url, pause="keep" if row.busy else "wait", timeout=task.timeout) as sync:
+        with crosscard.VLLMSync(routes.url, pause=row.pause, timeout=task.timeout) as sync:
 
             def send() -> Synced:
                 report = sync.send(weights.tensors)
                 return Synced(report.pause_seconds or 0.0, report)
 
-            yield send
+            def send_async() -> Synced:
+                started = time.perf_counter()
+                handle = sync.send_async(weights.tensors)
+                held, report = time.perf_counter() - started, handle.result()
+                return Synced(report.pause_seconds or 0.0, report, held)
+
+            yield send_async if row.background else send
         return
     with ThreadPoolExecutor(1) as pool:
         update = _gloo(weights, routes, task, pool) if row.method == "gloo" else _ipc(weights, routes, row)
-        yield lambda: routes.while_paused(update, "keep" if row.busy else "wait")
+        yield lambda: routes.while_paused(update, row.pause)
 
 
 def _gloo(weights: Weights, routes: Routes, task: Task, pool: ThreadPoolExecutor) -> Callable[[], None]:

@@ -1,10 +1,13 @@
 """What the benchmark through vLLM measures, and the results it gives."""
 
+import re
+from importlib.metadata import version
 from typing import Literal
 
 import msgspec
 
 from crosscard.bench.rows import BASELINE
+from crosscard.serving.control import PauseMode
 from crosscard.sync.report import Report
 
 REQUESTS = 16
@@ -17,10 +20,16 @@ class Row(msgspec.Struct, frozen=True):
     method: Literal["crosscard", "gloo", "ipc"] = "crosscard"
     share: float = 1.0
     """Of the values, changed before each sync."""
-    busy: bool = False
-    """Whether requests are running, and are kept through the pause."""
+    pause: PauseMode = "wait"
+    """With any other, requests are running."""
+    background: bool = False
+    """Whether the call is `send_async`."""
     buffer_bytes: int | None = None
     """The size of the `ipc` engine's packed buffer, or None for a handle to each tensor."""
+
+    @property
+    def busy(self) -> bool:
+        return self.pause != "wait"
 
 
 class Task(msgspec.Struct):
@@ -45,6 +54,8 @@ class Result(msgspec.Struct):
     samples: list[float]
     stall_seconds: float | None = None
     """With requests running: the longest gap between two tokens, less the usual gap."""
+    held_seconds: float | None = None
+    """How long `send_async` held the trainer."""
     report: Report | None = None
     """The report of the median sync."""
     against_gloo: float | None = None
@@ -63,17 +74,24 @@ class Results(msgspec.Struct):
     rows: list[Result]
 
 
+def vllm_release() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"[0-9]+", version("vllm"))[:2]))
+
+
 def rows_for(device: str, nbytes: float) -> list[Row]:
     rows = [Row(BASELINE, "gloo, per tensor", "gloo")]
     rows += [Row(f"auto-{percent}", f"crosscard, {percent}%", share=percent / 100) for percent in (100, 10, 1)]
-    rows.append(Row("busy-1", "crosscard, 1%, busy", share=0.01, busy=True))
-    if device == "cuda":  # vLLM's engine shares memory through CUDA's own handles
+    rows.append(Row("async-1", "crosscard, 1%, async", share=0.01, background=True))
+    if vllm_release() >= (0, 21):  # which can keep requests through a pause
+        rows.append(Row("busy-1", "crosscard, 1%, busy", share=0.01, pause="keep"))
+        rows.append(Row("continue-1", "crosscard, 1%, continue", share=0.01, pause="continue"))
+    if device == "cuda" and vllm_release() >= (0, 31):  # vLLM's engine shares memory through CUDA's own handles
         whole = round(1.1 * nbytes)
         rows += [
             Row("ipc", "ipc, per tensor", "ipc"),
             Row("ipc-packed", "ipc, 1 GiB buffer", "ipc", buffer_bytes=_GIB),
             Row("ipc-whole", "ipc, one buffer", "ipc", buffer_bytes=whole),
-            Row("busy-ipc", "ipc, one buffer, busy", "ipc", busy=True, buffer_bytes=whole),
+            Row("busy-ipc", "ipc, one buffer, busy", "ipc", pause="keep", buffer_bytes=whole),
         ]
     return rows
 

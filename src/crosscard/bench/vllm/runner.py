@@ -18,9 +18,10 @@ import msgspec
 
 from crosscard.bench.runner import hardware_names
 from crosscard.bench.vllm import model
-from crosscard.bench.vllm.rows import REQUESTS, Result, Results, Row, Task, compare
+from crosscard.bench.vllm.rows import REQUESTS, Result, Results, Row, Task, compare, vllm_release
 from crosscard.cards import Inventory
 from crosscard.errors import CrosscardError, DeadlineError
+from crosscard.placement.server import BENCH_EXTENSION
 
 _STARTUP_SECONDS = 1800
 _EXTENSION = "crosscard.bench.vllm.extension.BenchWorker"
@@ -80,7 +81,8 @@ class ServerBench:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(folder), "--port", str(port)]
-        command += ["--load-format", "dummy", "--skip-tokenizer-init", "--worker-extension-cls", _EXTENSION]
+        extension = _EXTENSION if vllm_release() >= (0, 22) else BENCH_EXTENSION
+        command += ["--load-format", "dummy", "--skip-tokenizer-init", "--worker-extension-cls", extension]
         # A cache of a fixed size leaves the rest of a shared card to the trainer.
         command += ["--max-num-seqs", str(REQUESTS), "--kv-cache-memory-bytes", "1G", "--gpu-memory-utilization", "0.1"]
         if ipc:  # its handles travel pickled

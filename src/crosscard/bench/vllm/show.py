@@ -13,16 +13,18 @@ def title(results: Results) -> str:
 
 
 def print_table(results: Results) -> None:
-    table = new_table("Sync", "Whole ms", "Pause ms", "Stall ms", "vs ipc", "vs gloo")
+    table = new_table("Sync", "Whole ms", "Pause ms", "Held ms", "Stall ms", "vs ipc", "vs gloo")
     for row in results.rows:
-        times = map(milliseconds, (row.seconds, row.pause_seconds, row.stall_seconds))
+        times = map(milliseconds, (row.seconds, row.pause_seconds, row.held_seconds, row.stall_seconds))
         table.add_row(row.label, *times, ratio(row.against_ipc), ratio(row.against_gloo))
     console = Console()
     console.print(Text(printable(" ".join([f"{title(results)}, torch {results.torch}", *results.server_flags]))))
     console.print(table)
     console.print(
         f"Medians; every sync checked bit for bit. A percentage is the share of values changed. Busy is {REQUESTS} "
-        "requests kept through the pause; their stall is the longest gap between tokens, less the usual gap.",
+        "requests kept through the pause, and continue the same without computing their caches again. "
+        "Their stall is the longest gap between tokens, less the usual gap. "
+        "Held is the time until send_async returns.",
         highlight=False,
     )
     print_stages(console, {row.key: row.report for row in results.rows})

@@ -7,18 +7,16 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from importlib.metadata import version as installed_version
 from itertools import pairwise
 from pathlib import Path
 
 import msgspec
 import torch
-from packaging.version import Version  # which vLLM requires
 
 from crosscard.bench.methods import synchronize
 from crosscard.bench.vllm.methods import Routes, opened
 from crosscard.bench.vllm.model import groups_for
-from crosscard.bench.vllm.rows import Result, Row, Task
+from crosscard.bench.vllm.rows import Result, Row, Task, vllm_release
 from crosscard.bench.weights import Weights
 from crosscard.errors import ChecksumError
 
@@ -28,8 +26,7 @@ _SETTLING_SECONDS = 0.05
 
 def main(task: Task) -> None:
     weights = Weights(task.nbytes, torch.device(task.device), fused=False, groups=groups_for(task.nbytes))
-    scheduler_sleeps = Version(installed_version("vllm")).release >= (0, 22)
-    routes = Routes(os.environ["CROSSCARD_SERVER_URL"], task.timeout, scheduler_sleeps)
+    routes = Routes(os.environ["CROSSCARD_SERVER_URL"], task.timeout, scheduler_sleeps=vllm_release() >= (0, 22))
     version = 0
     for row in task.rows:
         result = _measure(row, weights, routes, task, range(version, version := version + _WARM_UPS + task.repeats))
@@ -39,7 +36,8 @@ def main(task: Task) -> None:
 
 def _measure(row: Row, weights: Weights, routes: Routes, task: Task, versions: range) -> Result:
     weights.choose_share(row.share)
-    timed, stalls = [], []
+    timed = []
+    stalls: list[float] = []
     with opened(row, weights, routes, task) as sync, _Load(routes.url, task.timeout) as load:
         for version in versions:
             weights.become(version)
@@ -60,6 +58,7 @@ def _measure(row: Row, weights: Weights, routes: Routes, task: Task, versions: r
         statistics.median_high(synced.pause_seconds for _, synced in timed),
         [sample for sample, _ in timed],
         statistics.median_high(stalls[_WARM_UPS:]) if row.busy else None,
+        statistics.median_high(synced.held_seconds or 0.0 for _, synced in timed) if row.background else None,
         median.report,
     )
 

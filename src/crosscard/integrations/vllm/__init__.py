@@ -6,12 +6,13 @@ BACKEND = "crosscard"
 
 
 def register() -> None:
-    from crosscard.integrations.vllm.patches import device_offset, drain, resume_guard, rpc_guard, worker_mask
+    from crosscard.integrations.vllm.patches import commit, device_offset, drain, resume_guard, rpc_guard, worker_mask
 
     device_offset.install()
     worker_mask.install()
     drain.install()
     resume_guard.install()
+    commit.install()
     rpc_guard.install()
     register_backend()
 

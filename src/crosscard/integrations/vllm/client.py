@@ -9,7 +9,8 @@ class VLLMSync(ServerSync[VLLMControl]):
 
     `url`, `address` and `transport` default to CROSSCARD_SERVER_URL, CROSSCARD_ADDRESS and CROSSCARD_TRANSPORT.
     `pause` says what becomes of running requests: they finish (`wait`), end (`abort`), or go on under the new weights
-    (`keep`). With None, the caller pauses the servers, clears their caches and resumes them.
+    (`keep`, which computes their caches again, and `continue`, which does not). With None, the caller pauses the
+    servers, clears their caches and resumes them. With `min_servers`, a sync goes on without those that fail.
 
     Tensors that match the shell patterns in `exclude` stay behind, and `rename` maps the others' names to the server's.
     `check` says what to do when a server computes other log-probabilities than the Module that was sent: `warn`,

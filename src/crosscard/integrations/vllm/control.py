@@ -4,7 +4,7 @@ import msgspec
 
 from crosscard.serving.policy.served import ServedModel
 
-CONTROL_VERSION = 1
+CONTROL_VERSION = 2
 
 
 class Status(msgspec.Struct, frozen=True):
@@ -28,3 +28,11 @@ class Status(msgspec.Struct, frozen=True):
     """Why the worker will take no sync."""
     model: ServedModel | None = None
     """Only in the answer to `crosscard_prepare`."""
+    version: int | None = None
+    """The last version that was verified here."""
+    pause_seconds: float | None = None
+    """In the answer to a commit, how long the engine stood still."""
+    drain_seconds: float = 0.0
+    """How much of that it waited for running requests."""
+    reaches_engine: bool = False
+    """Whether the worker is in its engine's process, as it is on one card."""

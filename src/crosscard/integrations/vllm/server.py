@@ -1,16 +1,20 @@
 """Controls one vLLM server through its development routes."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 
 from crosscard.errors import CrosscardError, DeadlineError, ProtocolError, UsageError
+from crosscard.integrations import patching
 from crosscard.integrations.vllm import BACKEND
 from crosscard.integrations.vllm.control import CONTROL_VERSION, Status
 from crosscard.integrations.vllm.scores import prompt_scores
-from crosscard.serving.control import Connect, PauseMode, reported_error
+from crosscard.serving.control import Connect, Cue, PauseMode, fallback_of, reported_error
 from crosscard.serving.http_api import ErrorReply, HttpApi
 from crosscard.serving.policy.served import ServedModel, merged
+from crosscard.serving.steps import CommitInSteps
+from crosscard.sync.control.messages import Resumed
 from crosscard.text import printable
 
 _EXTENSION = "crosscard.integrations.vllm.extension.WorkerExtension"
@@ -26,6 +30,8 @@ class VLLMControl:
         self._multimodal = True
         self._left_asleep = False
         self._model_config: dict[str, object] = {}
+        self._steps = CommitInSteps(self)
+        self._engine_commits = self.commits_by_socket = False
         self.workers = 0
         self.status: Status
         """The first worker's answer when the server was last inspected."""
@@ -52,26 +58,54 @@ class VLLMControl:
         self.status = statuses[0]
         if refusal := next((status.refusal for status in statuses if status.refusal), None):
             raise UsageError(printable(f"{self.url}: {refusal}"))
-        if pause == "keep" and not self.status.scheduler_sleeps:
-            raise UsageError(
-                f"pause='keep' needs vLLM 0.22 or later with the crosscard backend, and {self.url} is not that. "
-                "Use 'wait' or 'abort'."
-            )
+        self._engine_commits = False
         if config is None:
             self.workers = int(self._api.request("GET", "/get_world_size")["world_size"])
-            return
+        else:
+            self._read_config(config, len(statuses))
+        if pause in ("keep", "continue") and not (self.status.scheduler_sleeps or self._engine_commits):
+            raise UsageError(
+                f"pause={pause!r} needs vLLM 0.21 or later, and with data parallelism the crosscard backend. "
+                f"{self.url} is not that. Use 'wait' or 'abort'."
+            )
+
+    def _read_config(self, config: dict[str, Any], engine_workers: int) -> None:
         parallel = config["parallel_config"]
         has_peers = parallel.get("data_parallel_external_lb") or parallel.get("data_parallel_hybrid_lb")
-        self.workers = len(statuses) * int(parallel["data_parallel_size_local" if has_peers else "data_parallel_size"])
+        self.workers = engine_workers * int(parallel["data_parallel_size_local" if has_peers else "data_parallel_size"])
+        # Data-parallel engines pause and resume by agreement, which only vLLM's own routes see through.
+        alone = parallel["data_parallel_size"] == 1
+        self._engine_commits = alone and self.status.patches.get("commit") == patching.APPLIED
         self._model_config = config["model_config"]
         self._multimodal = config["model_config"].get("multimodal_config", True) is not None
 
     def prepare(self, request: Connect, timeout: float) -> ServedModel | None:
         statuses = self._call("crosscard_prepare", msgspec.json.encode(request).decode(), timeout=timeout)
+        self.commits_by_socket = self._engine_commits and len(statuses) == 1 and statuses[0].reaches_engine
         return merged([status.model for status in statuses])
 
     def score(self, tokens: Sequence[int]) -> list[float]:
         return prompt_scores(self._api, self._model_config, tokens)
+
+    def probe(self) -> None:
+        self._api.request("GET", "/health")
+        if self.workers:  # so it has the method
+            self._call("crosscard_status")
+
+    def commit(self, pause: PauseMode | None, cue: Cue, timeout: float) -> Resumed | None:
+        if pause is None or not self._engine_commits:
+            return self._steps.commit(pause, cue, timeout)
+
+        def call() -> dict[str, object]:
+            return {"method": "crosscard_commit", "args": [pause]} if cue.wait() else {"method": "crosscard_status"}
+
+        statuses = self._statuses(self._api.request("POST", "/collective_rpc", call, timeout))
+        return Resumed(statuses[0].pause_seconds, statuses[0].drain_seconds, fallback_of(statuses))
+
+    def restore(self, timeout: float) -> None:
+        if self._engine_commits:
+            self._call("crosscard_restore", timeout=timeout)
+        self._steps.restore(timeout)
 
     def update(self, timeout: float) -> list[Status]:
         statuses = self._call("crosscard_update", timeout=timeout)
@@ -89,6 +123,7 @@ class VLLMControl:
         return not any(status.torn or status.asleep for status in self._call("crosscard_status"))
 
     def pause(self, mode: PauseMode) -> None:
+        mode = "keep" if mode == "continue" else mode  # vLLM's routes cannot spare a running request's cache
         try:
             if self.status.scheduler_sleeps:
                 # The same pause as /pause, without its fixed 20 ms sleep and its refusal of new requests (0.35).
@@ -125,7 +160,10 @@ class VLLMControl:
 
     def _call(self, method: str, *args: str, timeout: float | None = None) -> list[Status]:
         """Call every worker. Under data parallelism, only the first engine's workers are heard."""
-        results = self._api.request("POST", "/collective_rpc", {"method": method, "args": args}, timeout)["results"]
+        return self._statuses(self._api.request("POST", "/collective_rpc", {"method": method, "args": args}, timeout))
+
+    def _statuses(self, reply: Any) -> list[Status]:
+        results = reply["results"]
         if (theirs := results[0].get("control_version")) != CONTROL_VERSION:
             raise ProtocolError(
                 f"The server at {self.url} speaks version {theirs!r} of crosscard's control protocol, and this "

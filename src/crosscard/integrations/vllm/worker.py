@@ -2,21 +2,25 @@
 
 import inspect
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import msgspec
 import torch
 import vllm
 
-from crosscard.errors import UsageError
+from crosscard.errors import CrosscardError, UsageError
 from crosscard.integrations import patching
 from crosscard.integrations.vllm.control import CONTROL_VERSION, Status
 from crosscard.integrations.vllm.loaders import loader_for
 from crosscard.integrations.vllm.opt_in import uses_backend
+from crosscard.integrations.vllm.patches import commit
 from crosscard.integrations.vllm.served import describe
 from crosscard.integrations.vllm.target import VLLMTarget
 from crosscard.serving.policy.served import ServedModel
 from crosscard.serving.worker import WorkerReceiver
+from crosscard.sync.control.messages import Resumed
+from crosscard.sync.receiver.receiver import PauseRequest
 
 
 class VLLMReceiver(WorkerReceiver):
@@ -64,6 +68,8 @@ class VLLMReceiver(WorkerReceiver):
             patches=self._patches,
             refusal=self._refusal,
             model=msgspec.to_builtins(self._served) if describing else None,
+            version=self.version,
+            reaches_engine=commit.engine_is_here(),
         )
         return msgspec.structs.asdict(status)
 
@@ -89,6 +95,20 @@ class VLLMReceiver(WorkerReceiver):
             self._end_update()
             # With its default, vLLM 0.22 would move the weights to the meta device.
             start(**{"is_checkpoint_format": False} if inspect.signature(start).parameters else {})
+
+    def _pause(self, request: PauseRequest) -> None:
+        def answer(done: Future[commit.Statuses]) -> None:
+            if error := done.exception():
+                request.answer(error)
+            elif (status := done.result()[0])["error"]:
+                request.answer(CrosscardError(status["error"][1]))
+            else:
+                request.answer(Resumed(status["pause_seconds"], status["drain_seconds"], status["fallback"]))
+
+        if commit.engine_is_here():
+            commit.from_any_thread(request.mode, answer)
+        else:
+            super()._pause(request)
 
     def _end_update(self) -> None:
         if self._is_backend and getattr(self._worker, "_weight_update_active", False):

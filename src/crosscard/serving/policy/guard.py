@@ -76,24 +76,27 @@ class PolicyGuard:
         return source, kept
 
     @contextmanager
-    def watching(self, weights: object, servers: Sequence[ServerControl]) -> Iterator[None]:
-        """Around a sync of `weights`, on every rank that takes part. Checks behaviour afterwards, if that is due."""
+    def watching(
+        self, weights: object, servers: Sequence[ServerControl], settle: Callable[[], None] = lambda: None
+    ) -> Iterator[None]:
+        """Around a sync of `weights`, on every rank that takes part. If a check is due, it follows `settle`."""
         if isinstance(weights, torch.nn.Module):
             self.model = weights
         try:
             yield
-            self._synced(servers)
+            self._synced(servers, settle)
         except BaseException:
             self._syncs = 0  # so that the next sync is checked
             raise
         finally:
             self.model = None
 
-    def _synced(self, servers: Sequence[ServerControl]) -> None:
+    def _synced(self, servers: Sequence[ServerControl], settle: Callable[[], None]) -> None:
         self._syncs += 1
         due = self._syncs in (1, _EARLY) or self._syncs % _EVERY == 0
         if not due or self.mode is None or not self.scores or (model := self.model) is None:
             return
+        settle()
         try:
             # Whoever holds a server paused, or asleep, wants nothing generated.
             if not check.on_rank_zero(model, lambda: any(server.is_paused() for server in servers)):

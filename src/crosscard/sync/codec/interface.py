@@ -85,7 +85,6 @@ class Encoder(ABC):
 
     def break_even(self, link: float | None) -> float:
         """The share of changed words above which a part that has been compared is cheaper dense."""
-        # On a card a change costs its bytes alone: the kernels outrun any link, and overlap with it.
         return MAX_SHARE
 
 

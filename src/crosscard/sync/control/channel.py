@@ -141,6 +141,7 @@ class Channel:
         """Tell the peer why, if it is listening, and hang up."""
         with contextlib.suppress(OSError):
             self.socket.send(_encode(Goodbye() if error is None else Failure.of(error)), socket.MSG_NOSIGNAL)
+            self.socket.shutdown(socket.SHUT_WR)  # closing alone is put off while another thread polls the socket
             self.socket.recv(1 << 16)  # unread bytes would make TCP reset, and discard what we just said
         self.socket.close()
         if self.descriptor is not None:

@@ -108,6 +108,28 @@ class Prepared(Message, frozen=True):
     """The receiver can take versions of that image."""
 
 
+class Stage(Message, frozen=True):
+    """A version is coming, whose first frames are to be kept and not yet written. `End` follows them."""
+
+    checksum: bool
+
+
+class Room(Message, frozen=True):
+    """The receiver can keep this many bytes of frames."""
+
+    size: Count
+
+
+class Staged(Message, frozen=True):
+    """The receiver holds those frames. It says `Ready` once it may write, and the version goes on as after `Begin`."""
+
+
+class Pause(Message, frozen=True):
+    """Asks a receiver that can reach its server's engine to have it commit, pausing in this mode."""
+
+    mode: Annotated[str, msgspec.Meta(max_length=16)]
+
+
 class Begin(Message, frozen=True):
     """A version is coming."""
 
@@ -138,7 +160,7 @@ class Release(Message, frozen=True):
 
 
 class End(Message, frozen=True):
-    """The last frame of the version, or of a repair, has been sent."""
+    """The last frame of the version, of its staged part, or of a repair, has been sent."""
 
 
 class Holding(msgspec.Struct, frozen=True):
@@ -167,6 +189,16 @@ class Commit(Message, frozen=True):
     report: Report
 
 
+class Resumed(Message, frozen=True):
+    """The answer to `Pause`, after `Commit`."""
+
+    pause_seconds: float | None = None
+    drain_seconds: float = 0.0
+    """The part of the pause that went to waiting for running requests."""
+    fallback: str | None = None
+    """Why the version went through the server's own reload."""
+
+
 class Failure(Message, frozen=True):
     """Either side gives up, and says why."""
 
@@ -193,6 +225,7 @@ AnyMessage = (
     (Challenge | Proof | Admit)
     | (Hello | Welcome | Linked)
     | (Offer | Accept | Entries | Prepared)
+    | (Stage | Room | Staged | Pause | Resumed)
     | (Begin | Ready | Frame | Release | End | Sums | Commit)
     | (Failure | Goodbye)
 )

@@ -18,13 +18,13 @@ T = TypeVar("T")
 GRACE = 3.0
 """Seconds that a call waits for a replacement, when it finds that its peer has died."""
 
-_daemons: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+_daemons: weakref.WeakKeyDictionary[threading.Thread, Callable[[], object]] = weakref.WeakKeyDictionary()
 
 
-def start_daemon(call: Callable[[], object], name: str) -> None:
-    """Start a thread that cannot keep the process from exiting."""
+def start_daemon(call: Callable[[], object], name: str, stop: Callable[[], object] = lambda: None) -> None:
+    """Start a thread that cannot keep the process from exiting. At exit, `stop` asks it to end."""
     thread = threading.Thread(target=call, name=name, daemon=True)
-    _daemons.add(thread)
+    _daemons[thread] = stop
     thread.start()
 
 
@@ -32,8 +32,9 @@ def start_daemon(call: Callable[[], object], name: str) -> None:
 def _let_daemons_finish() -> None:
     """A thread that comes back from torch while the interpreter is shutting down aborts the process."""
     deadline = time.monotonic() + GRACE
-    for thread in list(_daemons):
+    for thread, stop in list(_daemons.items()):
         if thread.is_alive():
+            stop()
             thread.join(max(0.0, deadline - time.monotonic()))
 
 

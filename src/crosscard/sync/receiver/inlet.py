@@ -3,7 +3,7 @@
 import os
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -11,6 +11,7 @@ from crosscard.errors import ChecksumError, ProtocolError
 from crosscard.sync.control.channel import Channel
 from crosscard.sync.control.messages import End, Frame, Linked, Message, Release, Welcome
 from crosscard.sync.device import Device, Event, reached
+from crosscard.sync.flat import copy, flat
 from crosscard.sync.format.frames import SLOTS, check_frame
 from crosscard.sync.format.packing import unpack
 from crosscard.sync.transport.bridge import PATTERN_BYTES, Bridge, pattern
@@ -51,8 +52,13 @@ class Inlet:
             raise ChecksumError(f"A known pattern arrived wrong through {welcome.transport}. Run `crosscard doctor`.")
         self._channel.send(Linked(self._bridge.path, min(speeds)))
 
-    def frames(self, first: Message, image_blocks: int) -> Iterator[tuple[Frame, torch.Tensor]]:
-        """Each frame up to `End`, with its payload on the device, valid until the next is asked for."""
+    def frames(
+        self, first: Message, image_blocks: int, place: Callable[[Frame], torch.Tensor] | None = None
+    ) -> Iterator[tuple[Frame, torch.Tensor]]:
+        """Each frame up to `End`, with its payload on the device, valid until the next is asked for.
+
+        With `place`, a payload goes to the memory that it gives, and stays valid.
+        """
         self._enqueue(first, image_blocks)
         while True:
             started = time.perf_counter()
@@ -64,11 +70,15 @@ class Inlet:
                 break
             if not self._uploads:
                 self._busy_since = time.perf_counter()
-            uploaded = self._upload(frame)
+            payload = self._bridge.buffers[frame.slot][: frame.size]
+            kept = place(frame) if place else None
+            uploaded = self._upload(frame, kept)
             self._device.wait_event(uploaded)
+            if kept is not None and uploaded is None:  # it was on the device already
+                copy(flat(kept), flat(payload))
             if not self._device.is_card:
                 self._add("upload", self._busy_since)
-            yield frame, self._bridge.buffers[frame.slot][: frame.size]
+            yield frame, payload if kept is None else kept
             self._consumed[frame.slot] = self._device.record_event()
             self._uploads.append((frame.slot, uploaded))
         self._channel.waiter.until(self._release, f"uploads to {self._device.where}")
@@ -103,7 +113,7 @@ class Inlet:
         self._queue.append(frame)
         self._transport.receive(frame.slot, frame.packed or frame.size, self._consumed[frame.slot])
 
-    def _upload(self, frame: Frame) -> Event:
+    def _upload(self, frame: Frame, into: torch.Tensor | None) -> Event:
         host = self._bridge.host[frame.slot]
         if frame.packed:
             if self._transport.on_card:
@@ -113,7 +123,7 @@ class Inlet:
             return None
         if not self._transport.shares_ring:  # a shared ring's slot was fetched as it arrived
             self._bridge.fetch(frame.slot, frame.size, self._consumed[frame.slot])
-        return self._bridge.upload(frame.slot, frame.size, self._consumed[frame.slot])
+        return self._bridge.upload(frame.slot, frame.size, self._consumed[frame.slot], into)
 
     def _release(self) -> bool:
         """Hand back the slots that have been uploaded, and say whether that is all of them."""

@@ -1,13 +1,16 @@
 """The server's end of a sync."""
 
+import contextlib
 import dataclasses
 import os
+import socket
 import time
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 
-from crosscard.errors import CrosscardError, DeadlineError, ProtocolError
+from crosscard.errors import CrosscardError, DeadlineError, PeerLostError, ProtocolError
 from crosscard.sync.control.channel import Channel
 from crosscard.sync.control.dialer import authenticate, reach
 from crosscard.sync.control.messages import (
@@ -18,7 +21,10 @@ from crosscard.sync.control.messages import (
     Hello,
     Message,
     Offer,
+    Pause,
     Prepared,
+    Resumed,
+    Stage,
     Welcome,
     rows_of,
 )
@@ -43,8 +49,21 @@ class _Connection:
     dtypes: Mapping[str, torch.dtype] = dataclasses.field(default_factory=dict)
     subscriber: Subscriber | None = None
     early: Message | None = None
-    """A `Begin` that came while `prepare` waited for an offer."""
+    """A message that `prepare` or `stage` has left for another call."""
+    staged: bool = False
     idle: bool = True
+
+
+class PauseRequest(NamedTuple):
+    """The sender asks for the staged version to be committed."""
+
+    mode: str
+    channel: Channel
+
+    def answer(self, outcome: Resumed | BaseException) -> None:
+        """Say that the server runs again, or what failed. A sender that has left meanwhile hears nothing."""
+        with contextlib.suppress(CrosscardError):
+            self.channel.send(outcome if isinstance(outcome, Resumed) else Failure.of(outcome))
 
 
 class Receiver(Side):
@@ -76,6 +95,45 @@ class Receiver(Side):
                     self._answer(connection, message)
 
         self._call(prepare)
+
+    def stage(self) -> socket.socket | PauseRequest | None:
+        """If the sender has begun to stage a version, keep its frames for `commit`. The weights may be in use.
+
+        Returns the socket that is readable when this is next worth calling. Otherwise another call is due first.
+        """
+        return self._call(self._stage)
+
+    def commit(self) -> Report:
+        """`receive`, for the version that is staged. With none, it fails at once."""
+        connection = self._connection
+        if connection is None or (inlet := connection.inlet) is None or not connection.staged:
+            raise PeerLostError("No version is staged here: its sender has left. Sync again.")
+        connection.staged = False
+        return self._call(lambda: self._receive(connection, inlet))
+
+    def _stage(self) -> socket.socket | PauseRequest | None:
+        connection = self._connection
+        if connection is None or connection.inlet is None or (connection.early and not connection.staged):
+            return None
+        try:
+            message = connection.channel.poll()
+        except CrosscardError:  # before any write, a sender may leave, and its reasons are its own
+            self._disconnect(None)
+            return None
+        if message is None:
+            return connection.channel.socket
+        if connection.staged:
+            return PauseRequest(connection.channel.narrow(message, Pause).mode, connection.channel)
+        if not isinstance(message, Stage):
+            connection.early = message
+            return None
+        if connection.subscriber is None:
+            raise ProtocolError("The sender began a version before it offered a manifest.")
+        connection.idle = False
+        with self._use(connection.device):
+            connection.subscriber.stage(connection.channel, connection.inlet)
+        connection.early, connection.staged = Begin(message.checksum), True
+        return connection.channel.socket
 
     def _receive(self, connection: _Connection, inlet: Inlet) -> Report:
         with self._use(connection.device):

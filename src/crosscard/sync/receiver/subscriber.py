@@ -2,7 +2,8 @@
 
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 
 import torch
 
@@ -11,7 +12,7 @@ from crosscard.sync.codec import kernel_fault, make_writer
 from crosscard.sync.codec.interface import Writer
 from crosscard.sync.codec.placed import place
 from crosscard.sync.control.channel import Channel
-from crosscard.sync.control.messages import Begin, Commit, Holding, Message, Ready, Sums
+from crosscard.sync.control.messages import Begin, Commit, Frame, Holding, Ready, Room, Staged, Sums
 from crosscard.sync.device import Device
 from crosscard.sync.format.checksum import Totals
 from crosscard.sync.format.image import Image
@@ -19,13 +20,16 @@ from crosscard.sync.format.manifest import TensorSpec
 from crosscard.sync.format.route import Route
 from crosscard.sync.receiver.assembler import Assembler
 from crosscard.sync.receiver.inlet import Inlet
+from crosscard.sync.receiver.staging import StagingArea
 from crosscard.sync.receiver.target import Target
 from crosscard.sync.report import Report
 from crosscard.sync.weights import check_loaded
 
+Frames = Iterable[tuple[Frame, torch.Tensor]]
+
 
 class Subscriber:
-    """The receiver's half of each version, from `Begin` to `Commit`. It lasts as long as the image does."""
+    """The receiver's half of each version, from its start to `Commit`. It lasts as long as the image does."""
 
     def __init__(
         self,
@@ -51,9 +55,20 @@ class Subscriber:
         self._addresses: list[int] = []
         self._writer: Writer | None = None
         self._told: Holding | None = None
+        self._area: StagingArea | None = None
         self.touched = False
         if device.is_card:
             kernel_fault(device.where, "receiver")  # compile now, not while a server is paused
+
+    def stage(self, channel: Channel, inlet: Inlet) -> None:
+        """Keep the version's first frames for `receive`. The target is not called, so it may be in use meanwhile."""
+        inlet.seconds = {}
+        with self._device.side_stream(None, "staging"):  # never behind the server's own work
+            self._area = self._area or StagingArea(self.image, self._device)
+            channel.send(Room(self._area.size))
+            deque(inlet.frames(channel.next("send the first frame"), self.image.blocks, self._area.place), maxlen=0)
+            inlet.wait(self._device.record_event())
+        channel.send(Staged())
 
     def receive(self, channel: Channel, inlet: Inlet, begin: Begin) -> Report:
         self._target.check()
@@ -61,16 +76,17 @@ class Subscriber:
         message = channel.next("send the first frame")
         self.touched = True
         writer = self._open()
+        staged = self._area.take() if self._area else []
         while not isinstance(message, Commit):  # again only for a repair
-            started, inlet.seconds = time.perf_counter(), {}
+            started, inlet.seconds = time.perf_counter(), {"upload": inlet.seconds.get("upload", 0) if staged else 0}
+            frames = chain(staged, inlet.frames(message, self.image.blocks))
             if writer:
-                totals, holding = self._write(writer, inlet, message, begin.checksum), writer.holding
+                totals, holding = self._write(writer, inlet, frames, begin.checksum), writer.holding
             else:
-                totals, holding = self._load(inlet, message, begin.checksum)
-            stages = {"upload": inlet.seconds.get("upload", 0.0)}
-            stages["apply"] = time.perf_counter() - started - inlet.seconds["idle"]
+                totals, holding = self._load(inlet, frames, begin.checksum)
+            stages = {"upload": inlet.seconds["upload"], "apply": time.perf_counter() - started - inlet.seconds["idle"]}
             channel.send(Sums(totals.tobytes(), stages, None if holding == self._told else holding))
-            self._told = holding
+            self._told, staged = holding, []
             message = channel.next("confirm the version")
         self.touched = False
         return message.report
@@ -89,10 +105,10 @@ class Subscriber:
                 self._routes = routes
         return self._writer
 
-    def _write(self, writer: Writer, inlet: Inlet, first: Message, checksum: bool) -> Totals:
+    def _write(self, writer: Writer, inlet: Inlet, frames: Frames, checksum: bool) -> Totals:
         # Where two tensors share memory, a later frame could spoil an earlier one, so all are read back at the end.
         at_end = checksum and writer.holding.aliased
-        for frame, payload in inlet.frames(first, self.image.blocks):
+        for frame, payload in frames:
             if frame.kind != "dense" and (self._told is None or writer.holding.dense_reason):
                 raise ProtocolError("A delta came for weights that need a dense sync. The next sync will be dense.")
             writer.write(frame, payload, measure=checksum and not at_end)
@@ -100,9 +116,9 @@ class Subscriber:
             writer.measure(0, self.image.blocks)
         return writer.totals(inlet.wait)
 
-    def _load(self, inlet: Inlet, first: Message, checksum: bool) -> tuple[Totals, Holding]:
+    def _load(self, inlet: Inlet, frames: Frames, checksum: bool) -> tuple[Totals, Holding]:
         assembler = Assembler(self.image, self._indices, self._device, checksum)
-        tensors = assembler.tensors(inlet.frames(first, self.image.blocks))
+        tensors = assembler.tensors(frames)
         self._target.load(tensors)
         deque(tensors, maxlen=0)
         inlet.wait(self._device.record_event())

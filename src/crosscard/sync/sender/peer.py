@@ -20,9 +20,14 @@ from crosscard.sync.control.messages import (
     Hello,
     Holding,
     Offer,
+    Pause,
     Prepared,
     Ready,
     Release,
+    Resumed,
+    Room,
+    Stage,
+    Staged,
     Sums,
 )
 from crosscard.sync.device import Event
@@ -53,6 +58,12 @@ class Peer:
     slots: set[int] = field(default_factory=set)
     """Those that it has yet to release."""
     ready: bool = False
+    """It takes frames, to stage or to write."""
+    room: int = 0
+    staged: bool = False
+    pausing: bool = False
+    """It was sent `Pause`, and has yet to say that its server runs again."""
+    resumed: Resumed | None = None
     sums: Sums | None = None
 
     @property
@@ -88,9 +99,17 @@ class Peer:
     def wait_until_prepared(self) -> None:
         self.channel.expect(Prepared, "prepare for the sync")
 
-    def begin(self, checksum: bool) -> None:
-        self.ready, self.channel.traffic = False, 0
-        self.channel.send(Begin(checksum))
+    def begin(self, checksum: bool, stage: bool = False) -> None:
+        self.ready, self.staged, self.resumed, self.channel.traffic = False, False, None, 0
+        self.channel.send(Stage(checksum) if stage else Begin(checksum))
+
+    def end_staging(self) -> None:
+        self.ready = False
+        self.channel.send(End())
+
+    def pause(self, mode: str) -> None:
+        self.pausing = True
+        self.channel.send(Pause(mode))
 
     def send_frame(self, frame: Frame, encoded: Event, packed: bytes) -> None:
         """`packed` is the frame's packed payload, if one was made. It goes where it saves time."""
@@ -113,6 +132,13 @@ class Peer:
                 released(message.slot)
             elif isinstance(message, Ready):
                 self.ready = True
+            elif isinstance(message, Room):
+                self.ready, self.room = True, message.size
+            elif isinstance(message, Staged):
+                self.staged = True
+            elif isinstance(message, Resumed):
+                self.pausing, self.resumed = False, message
+                return  # whatever follows is the next sync's news
             else:
                 self.sums = self.channel.narrow(message, Sums)
                 self.holding = self.sums.holding or self.holding

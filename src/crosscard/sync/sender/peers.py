@@ -1,9 +1,10 @@
 """The sender's receivers: admits them, agrees on the image with them, and notices when they leave."""
 
+import contextlib
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 
 import torch
 
@@ -65,6 +66,15 @@ class Peers:
                 if peer.channel.close_reason is None:
                     self._note_death(error)
 
+    def forget(self, closed: Collection[Peer]) -> None:
+        self.linked = [peer for peer in self.linked if peer not in closed]
+
+    def drop_replica(self, replica: Hashable) -> None:
+        members = [peer for peer in self.linked if replica_of(peer) == replica]
+        self.forget(members)
+        for peer in members:
+            peer.close()
+
     def expected(self) -> tuple[list[TensorSpec], list[tuple[str, str]]]:
         """A manifest for a stream that has none, and the names that the receiver ties together."""
         rows = next((peer.hello.manifest for peer in self.linked if peer.hello.manifest), None)
@@ -88,6 +98,15 @@ class Peers:
         for peer in self.linked:
             peer.wait_until_prepared()
         return entries
+
+    @contextlib.contextmanager
+    def naming_the_late(self) -> Iterator[None]:
+        try:
+            yield
+        except PeerLostError as error:
+            if late := self.late_receiver_error():
+                raise late from error
+            raise
 
     def late_receiver_error(self) -> DeadlineError | None:
         """A receiver that times out blames the sender. Name the ones that the sender was waiting for."""

@@ -3,14 +3,14 @@
 import logging
 import time
 from collections.abc import Collection, Iterator, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 
-from crosscard.errors import ChecksumError, ProtocolError
+from crosscard.errors import ChecksumError, ProtocolError, UsageError
 from crosscard.sync.codec import make_encoder
 from crosscard.sync.codec.baseline import Baseline
-from crosscard.sync.codec.interface import MAX_SHARE, Job
+from crosscard.sync.codec.interface import MAX_SHARE, Job, Tally
 from crosscard.sync.control.messages import Holding, Sums
 from crosscard.sync.format.checksum import Totals
 from crosscard.sync.format.image import Image
@@ -19,12 +19,27 @@ from crosscard.sync.report import Report, Verified
 from crosscard.sync.sender.audit import Audit
 from crosscard.sync.sender.outlet import Outlet
 from crosscard.sync.sender.peer import Peer, replica_of
+from crosscard.sync.sender.rollout import Rollout
 from crosscard.sync.sender.snapshot import SnapshotPolicy
 from crosscard.sync.sender.source import Source
 
 Delta = bool | Literal["auto"]
 
 log = logging.getLogger("crosscard")
+
+
+class Captured(NamedTuple):
+    """A version whose weights have been read."""
+
+    source: Source
+    job: Job
+    dense_reason: str | None
+    tally: Tally
+    expected: Totals
+    behind: list[Peer]
+    """The receivers that are to catch up afterwards."""
+    stages: dict[str, float]
+    encoded_at: float
 
 
 class Publisher:
@@ -38,49 +53,87 @@ class Publisher:
         self._audit: Audit | None = None
         self._audited: list[tuple[Peer, Holding | None]] = []
 
-    def publish(
-        self, version: int, source: Source, entries: Iterator[tuple[int, torch.Tensor]], peers: Sequence[Peer]
-    ) -> Report:
+    def capture(
+        self,
+        source: Source,
+        entries: Iterator[tuple[int, torch.Tensor]],
+        peers: Sequence[Peer],
+        rollout: Rollout | None,
+        seen_a_step: bool,
+    ) -> Captured:
+        """Encode a version. On return nothing reads the weights any more, short of a repair."""
         started = time.perf_counter()
-        self._outlet.begin(peers, self._checksum)
-        job, dense_reason = self._plan(peers, seen_a_step=version > 1)
+        behind = self._behind(peers) if rollout else []
+        peers = [peer for peer in peers if peer not in behind]
+        job, dense_reason = self._plan(peers, seen_a_step)
+        job = job._replace(finite=rollout is not None)  # a server generates nothing useful from any other
+        if not job.compare:  # there is no delta to spare the others
+            peers, behind = [*peers, *behind], []
+        self._outlet.begin(peers, self._checksum, rollout)
         if source.resident:
             tally = self._encoder.encode_resident(source.resident, source.survey, self._outlet, job)
         else:
             tally = self._encoder.encode(entries, self._outlet, job)
+        if tally.not_finite:
+            raise UsageError(
+                f"{some(tally.not_finite)} holds a NaN or an infinity in the server's dtype. The training has "
+                "diverged, or a value is too large for that dtype (float16 ends at 65,504: serve in bfloat16)."
+            )
         encoded = time.perf_counter()
-        waited = self._outlet.seconds["wait"]
-        self._outlet.end()
-        expected = self._encoder.totals(self._outlet)
+        stages = {"gather": source.seconds, "encode": encoded - started - source.seconds - self._outlet.seconds["wait"]}
+        self._outlet.wait(self._outlet.device.record_event())
+        return Captured(source, job, dense_reason, tally, self._encoder.totals(self._outlet), behind, stages, encoded)
+
+    def verify(self, version: int, captured: Captured) -> Report:
+        """Have the receivers write the rest, and return once their checksums agree."""
+        source, job, tally, outlet = captured.source, captured.job, captured.tally, self._outlet
+        outlet.end()
         self._snapshot.review()  # while the receivers finish
-        sums = self._outlet.sums()
-        stages = {
-            "gather": source.seconds,
-            "encode": encoded - started - source.seconds - waited,
-            **self._outlet.seconds,
-            **{stage: max(each.stages.get(stage, 0.0) for each in sums) for stage in ("upload", "apply")},
-        }
+        sums = outlet.sums()
+        theirs = {name: max((each.stages.get(name, 0.0) for each in sums), default=0.0) for name in ("upload", "apply")}
+        stages = captured.stages | outlet.seconds | theirs
         # The baseline is stale for a tied name that the last stream left out.
         stale = set(self._absent) - source.absent if job.compare else set()
-        wrong = self._failures(peers, sums, expected) - source.absent - stale
+        wrong = self._failures(sums, captured.expected) - source.absent - stale
         if wrong or stale:
-            self._repair(wrong, stale, source, job.baseline, expected, peers)
+            self._repair(wrong, stale, source, job.baseline, captured.expected)
         self._absent = source.absent
-        if job.compare and not tally.deltas:
-            dense_reason = "so much changed that dense frames were cheaper"
+        pausing = 0.0 if outlet.unstaged_reason else stages.get("pause", 0.0)  # or it passed while encoding
+        cheaper = "so much changed that dense frames were cheaper" if job.compare and not tally.deltas else None
         return Report(
             version=version,
             mode="delta" if tally.deltas else "dense",
-            wire_bytes=0,
+            wire_bytes=max((peer.channel.traffic for peer in outlet.peers), default=0),
             seconds=0.0,
             dense_bytes=self.image.nbytes,
             changed=tally.changes / max(self.image.words, 1) if job.compare else None,
-            dense_reason=dense_reason,
-            verified=self._verified(peers),
+            dense_reason=cheaper or captured.dense_reason,
+            verified=self._verified(outlet.peers),
             repaired=self._names(wrong),
-            stages={**stages, "verify": time.perf_counter() - encoded},
-            paths=tuple(peer.path for peer in peers),
+            stages=stages | {"verify": time.perf_counter() - captured.encoded_at - pausing},
+            paths=tuple(peer.path for peer in (*outlet.peers, *captured.behind)),
+            staged="pause" in stages and outlet.unstaged_reason is None,
+            unstaged_reason=outlet.unstaged_reason,
         )
+
+    def catch_up(self, captured: Captured, rollout: Rollout | None) -> Verified:
+        """Send the version whole, from the baseline, to the receivers that lacked the last one."""
+        baseline = captured.job.baseline
+        assert baseline is not None
+        indices = [index for index in range(len(self.image.entries)) if index not in self._absent]
+        self._outlet.begin(captured.behind, self._checksum, rollout)
+        entries = ((index, baseline.entry(self.image, index)) for index in indices)
+        self._encoder.encode(entries, self._outlet, Job(checksum=self._checksum, repair=True))
+        self._outlet.end()
+        if wrong := self._failures(self._outlet.sums(), captured.expected) - set(self._absent):
+            self._repair(wrong, set(), captured.source, baseline, captured.expected)
+        return self._verified(self._outlet.peers)
+
+    def _behind(self, peers: Sequence[Peer]) -> list[Peer]:
+        """The replicas that would cost the others their delta."""
+        lacking = {replica_of(peer) for peer in peers if not peer.current}
+        behind = [peer for peer in peers if replica_of(peer) in lacking]
+        return behind if self._snapshot.data is not None and len(behind) < len(peers) else []
 
     def _plan(self, peers: Sequence[Peer], seen_a_step: bool) -> tuple[Job, str | None]:
         speed = min((peer.speed for peer in peers if not peer.transport.shares_ring), default=None)
@@ -101,10 +154,14 @@ class Publisher:
         packed = any(peer.slow for peer in peers)
         xor = self._checksum and once and packed
         weigh = reason is None and self._delta is not True
+        if self._outlet.device.is_card:  # from a card, the ring too lies across a link
+            speed = min(peer.speed for peer in peers)
         limit = self._encoder.break_even(speed) if weigh else MAX_SHARE
         return Job(self._snapshot.baseline, reason is None, xor, self._checksum, limit, packed), reason
 
-    def _failures(self, peers: Sequence[Peer], sums: Sequence[Sums], expected: Totals) -> set[int]:
+    def _failures(self, sums: Sequence[Sums], expected: Totals) -> set[int]:
+        if not (peers := self._outlet.peers):
+            return set()
         held = [(peer, peer.holding) for peer in peers]
         if self._audit is None or self._audited != held:
             holdings = [(replica_of(peer), peer.holding) for peer in peers if peer.holding]
@@ -114,13 +171,7 @@ class Publisher:
         return self._audit.failures(expected, [each.totals for each in sums]) if self._checksum else set()
 
     def _repair(
-        self,
-        wrong: set[int],
-        stale: set[int],
-        source: Source,
-        baseline: Baseline | None,
-        expected: Totals,
-        peers: Sequence[Peer],
+        self, wrong: set[int], stale: set[int], source: Source, baseline: Baseline | None, expected: Totals
     ) -> None:
         indices = sorted(wrong | stale)
         if source.resident:
@@ -129,7 +180,7 @@ class Publisher:
             tensors = [baseline.entry(self.image, index) for index in indices]
         else:
             raise self._failed(wrong, "and the stream that held them has passed. Send the version again")
-        if self._verified(peers) == "transfer":
+        if self._verified(self._outlet.peers) == "transfer":
             raise self._failed(wrong, "on their way to a receiver's own loader. Send the version again")
         job = Job(baseline if source.resident else None, checksum=self._checksum, repair=True)
         self._encoder.encode(zip(indices, tensors, strict=True), self._outlet, job)
@@ -137,7 +188,7 @@ class Publisher:
         renewed = indices if source.resident else sorted(stale)
         expected[renewed] = self._encoder.totals(self._outlet)[renewed]
         self._outlet.end()
-        if still := self._failures(peers, self._outlet.sums(), expected) - source.absent:
+        if still := self._failures(self._outlet.sums(), expected) - source.absent:
             raise self._failed(
                 still,
                 "even when sent again. Check that the receiver does not tie tensors that differ on the sender, "

@@ -3,22 +3,28 @@
 import dataclasses
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal, get_args
 
 import torch
 
-from crosscard.errors import PeerLostError, ResourceError, UsageError
+from crosscard.errors import ResourceError, UsageError
 from crosscard.sync.control.messages import TransportName
 from crosscard.sync.device import Device
 from crosscard.sync.format.image import Image
 from crosscard.sync.format.manifest import TensorSpec, parse_manifest
 from crosscard.sync.report import Report
 from crosscard.sync.sender import sharded
+from crosscard.sync.sender.handle import Finish, Handle, send_in_background, send_now
 from crosscard.sync.sender.outlet import Outlet
+from crosscard.sync.sender.peer import replica_of
 from crosscard.sync.sender.peers import Peers
 from crosscard.sync.sender.publisher import Delta, Publisher
-from crosscard.sync.sender.source import Source, Weights, on_every_rank
+from crosscard.sync.sender.rollout import Rollout
+from crosscard.sync.sender.source import Source, Weights
+from crosscard.sync.sender.versions import next_version
 from crosscard.sync.side import Side
 from crosscard.sync.weights import Survey
 
@@ -53,7 +59,9 @@ class Sender(Side):
         self.receivers = receivers
         self._transport = None if transport == "auto" else transport
         self._delta, self._checksum = delta, checksum
-        self._version = 0
+        self._version: int | None = None
+        self._handle: Handle | None = None
+        self._unfinished = False
         self._outlet: Outlet | None = None
         self._publisher: Publisher | None = None
         self._survey: Survey | None = None
@@ -65,28 +73,52 @@ class Sender(Side):
     @property
     def connected(self) -> int:
         """How many receivers are alive and have accepted the last manifest. Any thread may ask, at any time."""
-        linked = list(self._peers.linked) if self._peers else []
-        return sum(peer.dtypes is not None and not peer.channel.hung_up() for peer in linked)
+        return sum(self.replicas.values())
 
-    def send(self, weights: Weights, manifest: Manifest | None = None) -> Report:
+    @property
+    def replicas(self) -> Mapping[Hashable, int]:
+        """`connected`, for each replica."""
+        linked = list(self._peers.linked) if self._peers else []
+        return Counter(replica_of(peer) for peer in linked if peer.dtypes is not None and not peer.channel.hung_up())
+
+    def send(self, weights: Weights, manifest: Manifest | None = None, *, version: int | None = None) -> Report:
         """Return once every receiver holds `weights`. Leave them unchanged until then.
 
         A stream's tensors need stay valid only until the next is asked for, and it is always run to its end. With a
         `manifest` of `(name, dtype, shape)` rows, a stream that does not fit is refused before any write.
-        Sharded (FSDP2) weights are sent by calling this on every rank.
+        Sharded (FSDP2) weights are sent by calling this on every rank. `version` must grow; by default it is one more
+        than the last.
         """
         started = time.perf_counter()
         source = Source(weights)
+        return send_now(source, partial(self._inspect_and_capture, source, manifest, version, started))
 
-        def send() -> Report | None:
-            source.inspect(self._survey, look_ahead=self._peers is None)
-            return None if source.only_gathers else self._send(source, manifest, started)
-
-        return on_every_rank(source, lambda: self._call(send))
+    def send_async(self, weights: Weights, manifest: Manifest | None = None, *, version: int | None = None) -> Handle:
+        """`send`, but return once the weights may change again. The handle's `result` is the report."""
+        started = time.perf_counter()
+        source = Source(weights)
+        self._handle = send_in_background(
+            source, partial(self._inspect_and_capture, source, manifest, version, started)
+        )
+        return self._handle
 
     def send_source(self, source: Source, manifest: Manifest | None) -> Report:
         """`send`, for an integration that has inspected the weights, and sees to the stream's end and other ranks."""
-        return self._call(lambda: self._send(source, manifest, time.perf_counter()))
+        return self.capture(source, manifest, next_version(self._version, None))()
+
+    def capture(
+        self, source: Source, manifest: Manifest | None, version: int, rollout: Rollout | None = None
+    ) -> Finish:
+        """The first half of `send_source`, which reads the weights. With a `rollout`, the version is staged."""
+        started = time.perf_counter()
+        return self._call(lambda: self._capture(source, manifest, version, rollout, started))
+
+    def close(self) -> None:
+        """Let a version from `send_async` finish, end any other sync, and let go of peers, address and memory."""
+        try:
+            self._settle()
+        finally:
+            super().close()
 
     def prepare(self, manifest: Manifest, device: torch.device | str) -> None:
         """Connect, and check `manifest` with every receiver, without writing. The weights will come from `device`."""
@@ -97,40 +129,74 @@ class Sender(Side):
             with self._use(outlet.device):
                 self._agree(self._admit(outlet), outlet, specs, offer_again=True)
 
+        self._settle()
         self._call(prepare)
 
-    def disconnect(self) -> None:
-        """Drop every receiver. The next sync waits for them again, and is dense."""
+    def disconnect(self, replica: Hashable | None = None) -> None:
+        """Drop every receiver, or those of one replica. The next sync waits for them again, and is dense for them."""
+        self._settle()
         self._waiter.interruption = None
         if self._peers and not self._closed:
-            self._call(self._peers.drop)
+            self._call(self._peers.drop if replica is None else partial(self._peers.drop_replica, replica))
 
-    def _send(self, source: Source, manifest: Manifest | None, started: float) -> Report:
+    def _settle(self) -> None:
+        if self._handle is not None and self._pid == os.getpid():
+            self._handle.settle()
+
+    def _inspect_and_capture(
+        self, source: Source, manifest: Manifest | None, version: int | None, started: float
+    ) -> Finish | None:
+        def capture() -> Finish | None:
+            source.inspect(self._survey, look_ahead=self._peers is None)
+            return None if source.only_gathers else self._capture(source, manifest, number, None, started)
+
+        self._settle()
+        number = next_version(self._version, version)
+        return self._call(capture)
+
+    def _capture(
+        self, source: Source, manifest: Manifest | None, version: int, rollout: Rollout | None, started: float
+    ) -> Finish:
+        if self._unfinished and self._peers:  # a Ctrl-C came between the two halves of the last sync
+            self._peers.drop(KeyboardInterrupt())
         self._survey = source.survey
         specs = source.survey.manifest if source.survey else None if manifest is None else self._parse(manifest)
         outlet = self._open(source.device)
         with self._use(outlet.device):
-            peers = self._admit(outlet)
+            # A server's workers join when it is asked to prepare, as only then can they check a manifest.
+            peers = self._peers if rollout and self._peers else self._admit(outlet)
             specs, ties = peers.expected() if specs is None else (specs, [])
             publisher = self._agree(peers, outlet, specs)
             connect = time.perf_counter() - started
             entries = source.entries(publisher.image, specs, ties)
-            try:
-                report = publisher.publish(self._version + 1, source, entries, peers.linked)
-            except PeerLostError as error:
-                if late := peers.late_receiver_error():
-                    raise late from error
-                raise
-        report = dataclasses.replace(
-            report,
-            wire_bytes=max(peer.channel.traffic for peer in peers.linked),
-            seconds=time.perf_counter() - started,
-            stages={"connect": connect, **report.stages},
-        )
-        self._version += 1
-        for peer in peers.linked:
-            peer.commit(report)
-        outlet.touched = False
+            self._unfinished = True
+            with peers.naming_the_late():
+                captured = publisher.capture(source, entries, peers.linked, rollout, self._version is not None)
+
+        def finish() -> Report:
+            with self._use(outlet.device), peers.naming_the_late():
+                if source.released:  # the trainer's own thread needs the interpreter now
+                    self._waiter.spin = 0.0
+                report = publisher.verify(version, captured)
+                stages = {"connect": connect, **report.stages}
+                report = self._commit(peers, outlet, dataclasses.replace(report, stages=stages), started)
+                if captured.behind:
+                    outlet.touched = True  # the others hold the version
+                    replicas = tuple(dict.fromkeys(str(replica_of(peer)) for peer in captured.behind))
+                    verified = min(report.verified, publisher.catch_up(captured, rollout))  # "transfer" < "weights"
+                    report = dataclasses.replace(report, caught_up=replicas, verified=verified)
+                    report = self._commit(peers, outlet, report, started)
+            self._unfinished = False
+            return report
+
+        return partial(self._call, finish)
+
+    def _commit(self, peers: Peers, outlet: Outlet, report: Report, started: float) -> Report:
+        report = dataclasses.replace(report, seconds=time.perf_counter() - started)
+        self._version = report.version
+        outlet.commit(report)
+        peers.forget(outlet.lost)
+        outlet.lost.clear()
         return report
 
     def _parse(self, manifest: Manifest) -> list[TensorSpec]:
@@ -154,7 +220,7 @@ class Sender(Side):
         return self._peers
 
     def _agree(self, peers: Peers, outlet: Outlet, manifest: list[TensorSpec], offer_again: bool = False) -> Publisher:
-        if manifest != self._offered:
+        if manifest is not self._offered and manifest != self._offered:
             for peer in peers.linked:  # each starts afresh, even where the image stays the same
                 peer.forget_version()
         elif self._publisher and not offer_again and all(peer.dtypes is not None for peer in peers.linked):
@@ -167,7 +233,9 @@ class Sender(Side):
         return self._publisher
 
     def _abandon(self, error: BaseException) -> bool:
+        self._unfinished = False
         if self._peers:
+            self._peers.forget(self._outlet.lost if self._outlet else ())
             self._peers.drop(error)
         if self._outlet is None:
             return False

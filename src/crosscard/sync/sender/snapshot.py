@@ -11,6 +11,10 @@ from crosscard.sync.host_memory import available_host_memory
 
 _MARGIN = 0.10
 """The share of a card left free beyond the trainer's peak, for fragmentation and longer batches."""
+_TRAINING_COPIES = 8
+"""fp32 weights, gradients and Adam's two moments, against a 16-bit snapshot."""
+_ACTIVATIONS = 0.4
+"""The share of a card assumed for them, until a step has been seen."""
 _HOST_MARGIN = 1 << 30
 
 
@@ -34,7 +38,7 @@ class SnapshotPolicy:
     def take(self, seen_a_step: bool) -> str | None:
         """Allocate the snapshot, or say why not."""
         if not self._forced:
-            if self._device.is_card and not seen_a_step:
+            if self._device.is_card and not seen_a_step and not self._plainly_fits():
                 return "the first sync is dense, and the snapshot waits until a training step has shown its peak memory"
             if self._device.is_card:
                 self._peak_without = self._device.memory().peak
@@ -57,6 +61,12 @@ class SnapshotPolicy:
         if self.data is not None and not self._forced and self._shortage(margins=0.5):
             self.data = None
             self._dropped = "the snapshot was dropped: "
+
+    def _plainly_fits(self) -> bool:
+        """Whether the card would have room for it even beside full training, whose memory has not shown yet."""
+        memory = self._device.memory()
+        spare = min(memory.usable, memory.total) - memory.peak
+        return spare >= (1 + _TRAINING_COPIES) * self._size + memory.total * _ACTIVATIONS
 
     def _shortage(self, margins: float) -> str | None:
         held = self.data is not None

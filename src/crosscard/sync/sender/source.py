@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -24,6 +24,8 @@ from crosscard.sync.report import Report
 from crosscard.sync.sender.sharded import broadcast_outcome, is_other_rank, receive_outcome, whole
 from crosscard.sync.weights import Held, Survey, check_loaded, check_tensor, device_of, is_sharded, tensors_of
 
+T = TypeVar("T")
+
 _LOOK_AHEAD_BYTES = 64 << 20
 Weights = Held | Iterable[tuple[str, torch.Tensor]]
 
@@ -38,6 +40,8 @@ class Source:
         self.sharded = False
         self.broken = False
         """The stream itself has raised."""
+        self.released = False
+        """The caller has been told that the weights may change."""
         self.seconds = 0.0
         """Time spent waiting for the stream."""
         self.absent: set[int] = set()
@@ -99,7 +103,7 @@ class Source:
     @property
     def resident(self) -> Mapping[str, torch.Tensor] | None:
         """The tensors, when all of them are whole and stay valid for the whole sync."""
-        return None if self.sharded else self.held
+        return None if self.sharded or self.released else self.held
 
     def entries(
         self, image: Image, manifest: Sequence[TensorSpec], ties: Collection[tuple[str, str]]
@@ -140,7 +144,7 @@ class Source:
             deque(islice(self._items if self.broken else self._rest(), MAX_TENSORS), maxlen=0)
 
 
-def on_every_rank(source: Source, send: Callable[[], Report | None]) -> Report:
+def on_every_rank(source: Source, send: Callable[[], T | None]) -> T | Report:
     """Call `send`, run the stream to its end, and give every rank of a sharded source rank 0's report or error.
 
     `send` returns None on a rank that only gathers.
@@ -161,7 +165,7 @@ def on_every_rank(source: Source, send: Callable[[], Report | None]) -> Report:
         source.drain()
         return receive_outcome(source.device)
     if source.sharded:
-        broadcast_outcome(report, source.device)
+        broadcast_outcome(cast(Report, report), source.device)
     return report
 
 

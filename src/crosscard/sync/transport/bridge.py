@@ -95,15 +95,19 @@ class Bridge:
     def fetched(self, slot: int) -> bool:
         return self._copied(slot)
 
-    def upload(self, slot: int, size: int, after: Event) -> Event:
-        """Start copying a slot to the card, after its `fetch`. The slot is free for reuse once the event is reached."""
+    def upload(self, slot: int, size: int, after: Event, into: torch.Tensor | None = None) -> Event:
+        """Start copying a slot to the card, after its `fetch`. The slot is free for reuse once the event is reached.
+
+        The copy goes to `into`, or else to the slot's buffer. With no event there was no copy, and the buffer has it.
+        """
         if not (self._device.is_card and size):
             return None
         self._wait(lambda: self.fetched(slot))
         if self._uploader:
             return None
         with self._device.side_stream(after):
-            self.buffers[slot][:size].copy_(self._landing[slot][:size], non_blocking=True)
+            destination = self.buffers[slot][:size] if into is None else into
+            destination.copy_(self._landing[slot][:size], non_blocking=True)
             return self._device.record_event()
 
     def try_download(self) -> float:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from crosscard.sync.codec.interface import Encoder, Job, Sink, Tally
+from crosscard.sync.codec.interface import MAX_SHARE, Encoder, Job, Sink, Tally
 from crosscard.sync.codec.tensor_bytes import is_plain, stage
 from crosscard.sync.codec.triton import kernels
 from crosscard.sync.codec.triton.launch import settings_for
@@ -25,6 +25,8 @@ STAGE_BLOCKS = 16384
 _FLOAT4 = torch.float4_e2m1fn_x2  # which torch 2.9 cannot copy_
 _PARK_BYTES = 16 << 20
 _IN_FLIGHT = 3
+_FULL_FRAME = 0.48
+"""Past this share, the changes of the shortest span would hardly fit one slot."""
 _CHANGES_A_FRAME = 2_500_000
 _CHANGES_A_PACKED_FRAME = 150_000
 
@@ -49,6 +51,11 @@ class _Launch(NamedTuple):
     capacity: int
     changes: torch.Tensor
     counted: Event
+
+
+def cheaper_dense_above(link: float, seconds_a_change: float) -> float:
+    """A word costs 2 bytes of the link. A change costs 4, or its time in the kernel, as the two overlap."""
+    return min(_FULL_FRAME, (2 / link) / max(4 / link, seconds_a_change))
 
 
 class FusedEncoder(Encoder):
@@ -93,6 +100,11 @@ class FusedEncoder(Encoder):
 
     def totals(self, sink: Sink) -> Totals:
         return self._totals.read(sink.wait)
+
+    def break_even(self, link: float | None) -> float:
+        from crosscard.sync.codec.triton.trial import seconds_a_change  # which uses this class
+
+        return MAX_SHARE if link is None else cheaper_dense_above(link, seconds_a_change(self.device.where))
 
     def _entry_table(self, addresses: list[int]) -> torch.Tensor:
         exponents = [exponent_bits(entry.dtype) for entry in self.image.entries]
