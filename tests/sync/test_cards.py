@@ -84,7 +84,9 @@ def test_auto_waits_for_a_step_and_drops_the_snapshot_under_pressure(address, ca
     sent, held = model(card), model(card, seed=50)
     with Pair(address, held) as pair:
         assert [pair.sync(sent).mode for _ in range(2)] == ["dense", "delta"]  # there is plainly room
-    hogs = [torch.empty(1 << 28, dtype=torch.uint8, device=card) for _ in range(int(0.7 * module.mem_get_info()[0]) >> 28)]
+    hogs = [
+        torch.empty(1 << 28, dtype=torch.uint8, device=card) for _ in range(int(0.7 * module.mem_get_info()[0]) >> 28)
+    ]
     hogs.clear()
     module.empty_cache()
     with Pair(address, held) as pair:

@@ -66,21 +66,22 @@ class ServerBench:
         trainer = [sys.executable, "-m", "crosscard.bench.vllm.trainer", str(folder / "task")]
         command = [sys.executable, "-m", "crosscard", "run", "--device", self._device, "--no-probe", "--share-cards"]
         command += ["--trainer", shlex.join(trainer), "--trainer-cards", "0", "--server-cards", str(card)]
-        command += ["--server", shlex.join(self._server(folder, ipc)), "--startup-timeout", str(_STARTUP_SECONDS)]
+        command += ["--server", shlex.join(self._server(ipc)), "--startup-timeout", str(_STARTUP_SECONDS)]
         quiet = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
         environment = {name: value for name, value in os.environ.items() if name != "CROSSCARD_ADDRESS"} | quiet
         with (folder / "log").open("wb") as log:
-            run = subprocess.Popen(command, env=environment, stdout=log, stderr=subprocess.STDOUT)
+            run = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=subprocess.STDOUT)
         try:
             return self._collect(run, len(rows), folder, progress)
         finally:
             run.terminate()
             run.wait(self.timeout)
 
-    def _server(self, folder: Path, ipc: bool) -> list[str]:
+    def _server(self, ipc: bool) -> list[str]:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
-        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(folder), "--port", str(port)]
+        # The model's path is part of the key of vLLM's compile cache, so it must not name the temporary folder.
+        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", "./", "--port", str(port)]
         extension = _EXTENSION if vllm_release() >= (0, 22) else BENCH_EXTENSION
         command += ["--load-format", "dummy", "--skip-tokenizer-init", "--worker-extension-cls", extension]
         # A cache of a fixed size leaves the rest of a shared card to the trainer.

@@ -37,6 +37,7 @@ class Names:
             raise UsageError(f"rename is {rename!r:.200}. Give a function from a trainer's name to the server's.")
         self._exclude, self._rename = patterns, rename
         self._sent_as: dict[str, str | None] = {}
+        self._unchanged: list[str] | None = None
         self._manifests: tuple[list[Any], list[TensorSpec]] = ([], [])
 
     def weights(self, weights: Any) -> Any:
@@ -44,7 +45,12 @@ class Names:
         if isinstance(weights, torch.nn.Module):
             weights = tensors_of(unwrapped(weights))
         if isinstance(weights, Mapping):
-            return dict(self._pairs(weights.items()))
+            if (names := list(weights)) == self._unchanged:  # this runs before every sync
+                return weights
+            sent = dict(self._pairs(weights.items()))
+            if all(self._sent_as.get(name) == name for name in names):
+                self._unchanged = names
+            return sent
         if isinstance(weights, Iterable) and not isinstance(weights, str | torch.Tensor):
             return self._stream(iter(weights))
         return weights
