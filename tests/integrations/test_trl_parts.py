@@ -11,6 +11,8 @@ import crosscard
 from crosscard import MismatchError, PeerLostError, Report, UsageError
 from crosscard.integrations.trl import devices, metrics, trainer
 from crosscard.integrations.trl.block import SpooledBlock, StreamedBlock
+from crosscard.integrations.trl.watch import Watch
+from crosscard.serving.policy.guard import PolicyGuard
 from tests.vllm import models
 
 
@@ -118,8 +120,34 @@ def test_a_block_whose_sync_fails_runs_to_its_end_and_then_raises():
 
 
 def test_an_abandoned_block_fails_its_sync():
-    block = StreamedBlock(collect, [])
+    endings = []
+
+    def send(tensors, manifest):
+        try:
+            endings.append(collect(tensors, manifest))
+        except PeerLostError as error:
+            endings.append(str(error))
+            raise
+
+    block = StreamedBlock(send, [])
     block.push("w", torch.zeros(1))
     block.abandon()
-    with pytest.raises(PeerLostError):
-        block.finish()
+    assert endings == ["The weight_update() block raised before its last tensor."]
+
+
+def test_each_reason_for_a_dense_sync_is_a_warning_once(caplog):
+    watch = Watch(PolicyGuard(None, None, "warn"))
+    reasons = ["the first sync is dense", None, "about 9.5% changed", "about 12.1% changed", "vLLM repacks 'w'"]
+    for version, reason in enumerate(reasons, 1):
+        watch.report(Report(version, "dense" if reason else "delta", 0, 0.0, dense_reason=reason))
+    assert caplog.messages == [f"Version {number} was sent dense: {reasons[number - 1]}." for number in (3, 5)]
+
+
+def test_a_wide_gap_in_the_samples_is_reported_as_check_asks(caplog):
+    name = "sampling/sampling_logp_difference/mean"
+    watch = Watch(PolicyGuard(None, None, "warn"))
+    for gap, temperature in [(0.03, 1.0), (0.3, 0.2), (4.0, 1.0), (4.5, 1.0)]:
+        watch.logs({name: gap}, temperature)
+    assert [f"{name} is 4," in message for message in caplog.messages] == [True]
+    with pytest.raises(MismatchError, match="--return-sampling-mask"):
+        Watch(PolicyGuard(None, None, "raise")).logs({name: 4.0}, 1.0)

@@ -34,11 +34,11 @@ def run(server, folder, name, *flags, ranks=1):
     assert (expected - server.logprobs(TOKENS)).abs().max() < 1e-3
 
 
-def train(server, folder, *arguments, **options):
+def train(server, folder, *arguments, synced=3, **options):
     run(server, folder, *arguments, **options)
     steps = [step for step in json.loads((folder / "logs.json").read_text()) if "loss" in step]
     assert len(steps) == 3
-    assert all(step["crosscard/wire_bytes"] > 0 for step in steps)
+    assert all(step["crosscard/wire_bytes"] > 0 for step in steps[:synced])
     return steps
 
 
@@ -50,8 +50,8 @@ def test_grpo_on_two_ranks_with_no_vllm_beside_them(server, tmp_path):
     assert_on_policy(train(server, tmp_path, "grpo", "--without-vllm", ranks=2))
 
 
-def test_grpo_with_lora(server, tmp_path):
-    assert_on_policy(train(server, tmp_path, "lora"))
+def test_grpo_with_lora_after_other_trainers_in_the_same_process(server, tmp_path):
+    assert_on_policy(train(server, tmp_path, "sweep"))
 
 
 def test_rloo(server, tmp_path):
@@ -63,8 +63,8 @@ def test_online_dpo_sends_each_block_as_one_version(server, tmp_path):
     assert [step["crosscard/version"] for step in steps] == [1, 2, 3]
 
 
-def test_async_grpo(server, tmp_path):
-    train(server, tmp_path, "async_grpo", "--without-vllm")
+def test_async_grpo_that_ends_between_two_syncs(server, tmp_path):
+    train(server, tmp_path, "async_grpo", "--without-vllm", synced=2)
 
 
 def test_a_sharded_model_through_the_client_alone(server, tmp_path):

@@ -8,13 +8,14 @@ from unittest import mock
 if "--without-vllm" in sys.argv:
     sys.modules["vllm"] = None  # to importlib, the same as not being installed
 
+import pytest
 import torch
 import trl
 from datasets import Dataset
 
 import crosscard
 
-crosscard.enable_trl()
+crosscard.enable_trl(check="raise", exclude="v_head.*")
 name, model, folder = sys.argv[1:4]
 COMMON = {
     "output_dir": folder,
@@ -46,10 +47,30 @@ def grpo(**options):
     return make(trl.GRPOTrainer, trl.GRPOConfig(**COMMON, **SERVER, **GROUPS), **options)
 
 
-def lora():
+def sweep():
+    """Trainers that a notebook makes in turn: one refused, one interrupted, and the one that is returned."""
     from peft import LoraConfig
+    from transformers import TrainerCallback
 
-    return grpo(peft_config=LoraConfig(r=4, lora_alpha=64, target_modules="all-linear"))
+    class Interrupt(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            raise KeyboardInterrupt
+
+    for adapted in (["embed_tokens"], ["lm_head", "q_proj"]):
+        with pytest.raises(crosscard.MismatchError, match="apart, and the server ties them"):
+            grpo(peft_config=LoraConfig(r=4, target_modules=adapted)).train()
+    other = trl.GRPOConfig(**COMMON, **SERVER, **GROUPS, top_k=2, model_init_kwargs={"rms_norm_eps": 0.1})
+    with pytest.raises(crosscard.MismatchError, match=r"rms_norm_eps is 0\.1"):
+        make(trl.GRPOTrainer, other).train()
+    other.model_init_kwargs = None
+    with pytest.raises(crosscard.MismatchError, match="--return-sampling-mask"):
+        make(trl.GRPOTrainer, other).train()
+    sweep.interrupted = grpo(callbacks=[Interrupt()])
+    with pytest.raises(KeyboardInterrupt):
+        sweep.interrupted.train()
+    trainer = grpo(peft_config=LoraConfig(r=4, lora_alpha=64, target_modules="all-linear"))
+    trainer.model.base_model.model.v_head = torch.nn.Linear(2, 1).requires_grad_(False)
+    return trainer
 
 
 def rloo():
@@ -73,7 +94,7 @@ def async_grpo():
     # TRL's two calls that need an NVIDIA card.
     async_grpo_trainer.get_peak_flops_per_device = lambda *_: None
     async_grpo_trainer._flash_attn = lambda: mock.Mock(flash_attn_varlen_func=packed_attention)
-    config = trl.AsyncGRPOConfig(**COMMON, **GROUPS, weight_sync_steps=1, max_concurrent_rollouts=8)
+    config = trl.AsyncGRPOConfig(**COMMON, **GROUPS, weight_sync_steps=2, max_concurrent_rollouts=8)
     return make(trl.AsyncGRPOTrainer, config, [[{"role": "user", "content": prompt}] for prompt in PROMPTS])
 
 
@@ -102,14 +123,22 @@ def fsdp():
     if torch.distributed.get_rank() == 0:
         policy.save_pretrained(Path(folder, "trained"))
     fully_shard(policy, mesh=torch.distributed.device_mesh.init_device_mesh("cpu", (2,)))
-    with crosscard.VLLMSync() as sync:
+    with crosscard.VLLMSync(check="raise") as sync:
         try:
             sync.send(policy.state_dict() | {"extra": torch.ones(1)})
         except crosscard.MismatchError:  # on every rank, or the next sync would hang
             assert sync.send(policy).version == 1
+        assert sync.check(policy) < 1e-3
+        assert all(isinstance(each, torch.distributed.tensor.DTensor) for each in policy.parameters())
         weights = policy.state_dict()
         plain = {"model.norm.weight": weights.pop("model.norm.weight").full_tensor()} | weights
         assert sync.send(iter(plain.items()), manifest_of(plain)).version == 2  # the first tensor is not sharded
+    if torch.distributed.get_rank() == 0:
+        wrapped = models.load(Path(folder, "trained"))
+        alone = torch.distributed.new_group([0], use_local_synchronization=True)
+        with crosscard.VLLMSync(check="raise") as sync:
+            sync.send(torch.compile(torch.nn.parallel.DistributedDataParallel(wrapped, process_group=alone)))
+    torch.distributed.barrier()
     torch.distributed.destroy_process_group()
 
 
@@ -118,11 +147,9 @@ if __name__ == "__main__" and name == "fsdp":
 elif __name__ == "__main__":
     trainer = globals()[name]()
     trainer.train()
-    if name != "async_grpo":  # the others sync before a step, which leaves the server one behind
-        (trainer._move_model_to_vllm if name == "online_dpo" else trainer.vllm_generation.sync_weights)()
     if trainer.is_world_process_zero():
         Path(folder, "logs.json").write_text(json.dumps(trainer.state.log_history))
-        trained = trainer.model.merge_and_unload() if name == "lora" else trainer.model
+        trained = trainer.model.merge_and_unload() if name == "sweep" else trainer.model
         trained.save_pretrained(Path(folder, "trained"))
     # A rank that exits straight after the trainer's own last gather can abort in gloo's thread.
     trainer.accelerator.wait_for_everyone()

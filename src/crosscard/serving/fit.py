@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from fnmatch import fnmatchcase
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -24,6 +25,8 @@ class Parts(NamedTuple):
     """The modules that text does not pass through. Each is fed whole or left as it is."""
     preserved: tuple[str, ...] = ()
     """Shell patterns for the parameters that the server keeps across versions."""
+    renames: tuple[tuple[str, str], ...] = ()
+    """Parts of a trainer's names, each with what the loader calls it."""
 
 
 class Fit(NamedTuple):
@@ -32,8 +35,9 @@ class Fit(NamedTuple):
     trace: Trace
     specs: list[TensorSpec]
     """The tensors that have a place, each in the dtype that it should arrive in."""
-    prefix: str = ""
-    """What the loader needs before each name."""
+    loader_name: Callable[[str], str] = str
+    skipped: frozenset[str] = frozenset()
+    """Tensors that the loader must not see: an output layer, where the model uses its embedding for one."""
     preserved: tuple[str, ...] = ()
     """Tensors that would only overwrite what the server preserves."""
     unused: tuple[TensorSpec, ...] = ()
@@ -57,9 +61,20 @@ def fit(
 ) -> Fit:
     """Trace the model's loader over `manifest`, and refuse by name whatever does not fit."""
 
+    heads = _missing_heads(model, manifest)
+
     def under(prefix: str) -> Fit:
+        def loader_name(name: str) -> str:
+            return prefix + reduce(lambda text, pair: text.replace(*pair), parts.renames, name)
+
         with as_created():
-            trace = trace_load(model, manifest, prefix)
+            trace = trace_load(model, [spec for spec in manifest if spec.name not in heads], loader_name)
+        trace.copies += [
+            copy._replace(name=head)
+            for head, embedding in heads.items()
+            for copy in trace.copies
+            if copy.name == embedding
+        ]
         live = live_tensors(model)
         preserved = {id(live[name]) for name in live if any(fnmatchcase(name, each) for each in parts.preserved)}
         idle = [tower for tower in parts.towers if not any(_within(name, tower) for name in trace.written)]
@@ -75,7 +90,7 @@ def fit(
         absent = {tower.rpartition(".")[2] for tower in idle if not any(_within(name, tower) for name in live)}
         placed = {spec.name for spec in specs}
         unused = tuple(spec for spec in manifest if spec.name not in placed and absent & set(spec.name.split(".")))
-        return Fit(trace, specs, prefix, tuple(sorted(placed - needed)), unused)
+        return Fit(trace, specs, loader_name, frozenset(heads), tuple(sorted(placed - needed)), unused)
 
     if not parts.language:
         return under("")
@@ -89,6 +104,19 @@ def fit(
             return under(other)
         except MismatchError:
             raise refusal from refusal.__cause__
+
+
+def _missing_heads(model: torch.nn.Module, manifest: Sequence[TensorSpec]) -> dict[str, str]:
+    """The trainer's output layer with its embedding, where the server's model has no layer of that name."""
+    if any(name.endswith("lm_head") for name, _ in model.named_modules(remove_duplicate=False)):
+        return {}
+    return {
+        head.name: spec.name
+        for head in manifest
+        if head.name.endswith("lm_head.weight")
+        for spec in manifest
+        if spec.shape == head.shape and (spec.name == head.tied_to or spec.name.endswith("embed_tokens.weight"))
+    }
 
 
 def _within(name: str, module: str) -> bool:

@@ -74,10 +74,12 @@ class ModelTarget(Target):
         """The accepted tensors that the trainer should leave out of its next manifest."""
         return (*self._fit.preserved, *(spec.name for spec in self._fit.unused))
 
-    def ties_output_layer(self) -> bool:
+    def ties_output_layer(self, headless: bool = False) -> bool:
+        """Whether the output layer is the embedding. `headless` is the answer where this worker holds no such layer."""
         live = live_tensors(self._model)
         heads = {id(live[name]) for name in live if name.endswith("lm_head.weight")}
-        return any(id(live[name]) in heads for name in live if not name.endswith("lm_head.weight"))
+        others = (id(live[name]) for name in live if not name.endswith("lm_head.weight"))
+        return not heads.isdisjoint(others) if heads else headless
 
     def accept(self, manifest: Sequence[TensorSpec]) -> dict[str, torch.dtype]:
         self._check_writable()
@@ -112,13 +114,13 @@ class ModelTarget(Target):
         self._copies.forget()
         self._lookalikes = self._lookalikes or Lookalikes(self._model, self.server)
         # A server may rebuild a whole layer to load a part of it.
-        written = self._fit.trace.written
+        written, loader_name, skipped = self._fit.trace.written, self._fit.loader_name, self._fit.skipped
         layers = {name.rpartition(".")[0] for name in written}
         unfed = {name: each for name, each in self._model.named_parameters() if name not in written}
         kept = {name: each.data.clone() for name, each in unfed.items() if self._is_kept(name, layers)}
         try:
             with self._lookalikes.following():
-                self._loader.reload((self._fit.prefix + name, tensor) for name, tensor in tensors)
+                self._loader.reload((loader_name(name), tensor) for name, tensor in tensors if name not in skipped)
         finally:
             for name, values in kept.items():
                 self._model.get_parameter(name).data.copy_(values)

@@ -1,6 +1,6 @@
 """Finds where a model's `load_weights` puts each tensor, by running it on tensors that have no data."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -54,8 +54,10 @@ class Trace:
     """Parameters that the loader computes, and does not only copy or pad."""
 
 
-def trace_load(model: torch.nn.Module, manifest: Sequence[TensorSpec], prefix: str = "") -> Trace:
-    """Run `model.load_weights` over `manifest`, with `prefix` before each name, and leave the model as it was."""
+def trace_load(
+    model: torch.nn.Module, manifest: Sequence[TensorSpec], loader_name: Callable[[str], str] = str
+) -> Trace:
+    """Run `model.load_weights` over `manifest`, under the names that it knows, and leave the model as it was."""
     recorder = _Recorder(dict(model.named_parameters()) | dict(model.named_buffers()))
     sources = [recorder.source(spec) for spec in manifest]
     current: TensorSpec | None = None
@@ -63,7 +65,7 @@ def trace_load(model: torch.nn.Module, manifest: Sequence[TensorSpec], prefix: s
     def stream() -> Iterator[tuple[str, torch.Tensor]]:
         nonlocal current
         for current, source in zip(manifest, sources, strict=True):
-            yield prefix + current.name, source
+            yield loader_name(current.name), source
         current = None
 
     try:

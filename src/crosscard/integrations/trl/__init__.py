@@ -1,6 +1,9 @@
 """Makes TRL's server-mode trainers sync their weights through crosscard."""
 
+from collections.abc import Callable, Iterable
 from importlib.util import find_spec
+from types import EllipsisType
+from typing import Literal
 
 from crosscard.errors import UsageError
 from crosscard.integrations import patching
@@ -8,9 +11,17 @@ from crosscard.integrations import patching
 _OLDEST = (1, 11)
 
 
-def enable_trl() -> None:
-    """Call once, before making a model or a trainer. Calling it again does nothing."""
+def enable_trl(
+    *,
+    exclude: str | Iterable[str] | EllipsisType | None = ...,
+    rename: Callable[[str], str] | EllipsisType | None = ...,
+    check: Literal["warn", "raise"] | EllipsisType | None = ...,
+) -> None:
+    """Call before making a model or a trainer. The arguments are `VLLMSync`'s; a later call changes those it gives."""
     install()
+    from crosscard.integrations.trl import options
+
+    options.choose(exclude=exclude, rename=rename, check=check)
     if refusal := patching.refusal(patching.states("trl")):
         raise UsageError(refusal)
 

@@ -4,6 +4,7 @@ import atexit
 import functools
 import inspect
 import logging
+import os
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,8 +15,9 @@ from packaging.version import Version
 
 from crosscard.errors import CrosscardError, UsageError
 from crosscard.integrations import patching
-from crosscard.integrations.trl import metrics
+from crosscard.integrations.trl import metrics, options, trainers
 from crosscard.integrations.trl.block import SpooledBlock, StreamedBlock
+from crosscard.integrations.trl.watch import Watch
 from crosscard.integrations.vllm.client import VLLMSync
 from crosscard.serving.addresses import server_urls
 from crosscard.serving.control import MAX_TIMEOUT, PauseMode
@@ -25,29 +27,39 @@ from crosscard.sync.report import Report
 logger = logging.getLogger("crosscard")
 
 _LEAST_TIMEOUT = 60.0
+_connections: set["ServerConnection"] = set()
 
 
 class ServerConnection:
-    """One trainer's connection to its servers."""
+    """One trainer's connection to its servers. `client` is the object through which a trainer uses it."""
 
-    def __init__(self, url: str, timeout: float, pause: PauseMode | None) -> None:
+    def __init__(self, url: str, timeout: float, pause: PauseMode | None, client: object = None) -> None:
         own, named = server_urls(url), server_urls()
         self.urls = named if own[0] in named else own
-        self._sync = VLLMSync(self.urls, pause=pause, timeout=min(max(timeout, _LEAST_TIMEOUT), MAX_TIMEOUT))
+        timeout = min(max(timeout, _LEAST_TIMEOUT), MAX_TIMEOUT)
+        self._sync = VLLMSync(self.urls, pause=pause, timeout=timeout, **options.chosen)
+        self.watch = Watch(self._sync._policy)
+        self._client = client
         self._block: SpooledBlock | StreamedBlock | None = None
         self._block_manifest: list[TensorSpec] | None = None
         self._sync.wait_for_servers()
         self.vllm_version = self._sync._servers[0].status.vllm_version
-        atexit.register(self.close)
+        _connections.add(self)
 
     def send(self, weights: Iterable[tuple[str, torch.Tensor]], manifest: Sequence[Any]) -> Report:
+        for other in _connections:  # the trainers of a notebook or a sweep take turns at the address
+            if other is not self and (os.environ.get("CROSSCARD_ADDRESS") or set(other.urls) & set(self.urls)):
+                other.release()
         try:
             self._sync.wait_for_servers()  # a server that is restarting need not end the run
         except CrosscardError:
             deque(weights, maxlen=0)  # other ranks wait in the iterator's collectives
             raise
+        if trainer := trainers.owner_of(self._client):
+            self._sync._policy.model, self._sync._policy.scores = trainer.model, trainers.runs_alone(trainer)
         report = self._sync.send(weights, manifest)
         metrics.record(report)
+        self.watch.report(report)
         return report
 
     def update(self, weights: Iterable[tuple[str, torch.Tensor]], manifest: Sequence[Any]) -> None:
@@ -73,9 +85,19 @@ class ServerConnection:
         block.finish()
         self._block_manifest = block.manifest
 
-    def close(self) -> None:
-        atexit.unregister(self.close)
+    def release(self) -> None:
+        """Let go of the address and the snapshot until the next sync, which is dense."""
         self._sync.close()
+
+    def close(self) -> None:
+        _connections.discard(self)
+        self.release()
+
+
+@atexit.register
+def _close_all() -> None:
+    for connection in list(_connections):
+        connection.close()
 
 
 class AsyncWeightTransfer:
@@ -98,7 +120,7 @@ class AsyncWeightTransfer:
                 served,
             )
         timeout = getattr(self._client, "timeout", None) or self._client.server_timeout
-        self._connection = ServerConnection(self._client.server_url, timeout, pause=None)
+        self._connection = ServerConnection(self._client.server_url, timeout, pause=None, client=self)
 
     def pause(self) -> None:
         for client in self._clients():
@@ -143,7 +165,7 @@ def _patch(vllm_client: Any) -> None:
 
     def init_communicator(self: Any, device: object = 0) -> None:
         self.close_communicator()
-        self._crosscard = ServerConnection(self.base_url, self._crosscard_timeout, pause="wait")
+        self._crosscard = ServerConnection(self.base_url, self._crosscard_timeout, pause="wait", client=self)
         # TRL tells the form of a server's replies by the vLLM installed beside the trainer, if there is one.
         served = Version(self._crosscard.vllm_version).release
         if served >= (0, 14):  # a build from a checkout without tags calls itself 0.1
@@ -161,6 +183,14 @@ def _patch(vllm_client: Any) -> None:
         """As TRL's, which fails on the empty reply of a vLLM before 0.26."""
         self.session.post(f"{self.base_url}/reset_prefix_cache", timeout=_LEAST_TIMEOUT).raise_for_status()
 
+    def get_server_info(self: Any) -> Any:
+        """GRPO asks whether the server returns sampling masks, which a vLLM before 0.28 has no setting for."""
+        info = read_server_info(self)
+        info["model_config"].setdefault("return_sampling_mask", False)
+        return info
+
+    if read_server_info := getattr(client, "get_server_info", None):
+        client.get_server_info = get_server_info
     client.__init__ = __init__
     client.init_communicator = init_communicator
     client.update_named_params = update_named_params

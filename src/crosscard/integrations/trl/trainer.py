@@ -9,9 +9,11 @@ from typing import Any
 
 from crosscard.errors import UsageError
 from crosscard.integrations import patching
-from crosscard.integrations.trl import devices, metrics
+from crosscard.integrations.trl import devices, metrics, trainers
 from crosscard.integrations.trl.client import AsyncWeightTransfer
 from crosscard.serving.addresses import server_urls
+
+_SAMPLING_MASKS = "0.28.0"
 
 
 def install() -> None:
@@ -21,6 +23,8 @@ def install() -> None:
 
 def _patch(module: Any) -> None:
     from transformers import Trainer
+
+    from crosscard.integrations.trl.callback import SyncCallback
 
     base = module._BaseTrainer
     construct, write_log = base.__init__, base.log
@@ -33,11 +37,17 @@ def _patch(module: Any) -> None:
             _configure(config)
         _adapt_modules()
         construct(self, *args, **kwargs)
+        if getattr(config, "use_vllm", hasattr(config, "weight_sync_steps")):
+            trainers.known.add(self)
+            self.add_callback(SyncCallback(self))
 
     @functools.wraps(write_log)
     def log(self: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         logs.update(metrics.take())
         write_log(self, logs, *args, **kwargs)
+        # An asynchronous trainer has no such connection, and its samples are off-policy by design.
+        if connection := getattr(trainers.client_of(self), "_crosscard", None):
+            connection.watch.logs(logs, getattr(self.args, "temperature", 1.0))
 
     base.__init__, base.log = __init__, log
 
@@ -57,13 +67,12 @@ def _adapt_modules() -> None:
     """Adapt the TRL modules imported so far. TRL loads each trainer's lazily, but always before it is made."""
     from trl.import_utils import is_vllm_available
 
-    served_elsewhere = _served_elsewhere(is_vllm_available)
     for name, module in list(sys.modules.items()):
         if not name.startswith("trl.") or name == "trl.import_utils":
             continue
         members = vars(module)
         if members.get("is_vllm_available") is is_vllm_available:
-            members["is_vllm_available"] = served_elsewhere
+            members["is_vllm_available"] = _served_elsewhere(is_vllm_available, name)
             # Online DPO keeps its settings in these even in server mode, and only reads them back.
             members.setdefault("SamplingParams", SimpleNamespace)
             members.setdefault("StructuredOutputsParams", SimpleNamespace)
@@ -71,6 +80,11 @@ def _adapt_modules() -> None:
             members["WeightTransferClient"] = AsyncWeightTransfer
 
 
-def _served_elsewhere(is_installed: Callable[..., bool]) -> Callable[..., bool]:
-    """In server mode, TRL needs vLLM beside the trainer only for the sync that crosscard replaces."""
-    return lambda min_version=None: min_version is None or is_installed(min_version)
+def _served_elsewhere(is_installed: Callable[..., bool], module: str) -> Callable[..., bool]:
+    """In server mode, TRL needs vLLM beside the trainer only for the sync that crosscard replaces.
+
+    GRPO asks for a release with sampling masks before it has a client. A yes leaves that to the server, whose own
+    setting it reads next.
+    """
+    granted = (None, _SAMPLING_MASKS) if module.endswith("grpo_trainer") else (None,)
+    return lambda min_version=None: min_version in granted or is_installed(min_version)

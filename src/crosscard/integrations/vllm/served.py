@@ -16,7 +16,7 @@ def describe(config: Any, target: ModelTarget) -> ServedModel:
     return ServedModel(
         settings=settings_of(config.model_config.hf_text_config),
         noise=_noise(config),
-        tied=target.ties_output_layer(),
+        tied=target.ties_output_layer(bool(getattr(config.model_config.hf_text_config, "tie_word_embeddings", False))),
         ties=target.ties,
         spare=target.spare,
     )

@@ -1,6 +1,7 @@
 """A vLLM worker's model, as something that a receiver writes into."""
 
 import logging
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -40,4 +41,18 @@ def _parts_of(model: Any) -> Parts:
     if path and hasattr(language, "compute_logits"):  # text needs nothing outside it
         others = [name for name, _ in (*model.named_children(), *model.named_parameters(recurse=False))]
         towers += [name for name in others if name != path.partition(".")[0]]
-    return Parts(language=path and f"{path}.", towers=tuple(dict.fromkeys(towers)))
+    return Parts(language=path and f"{path}.", towers=tuple(dict.fromkeys(towers)), renames=tuple(_renames(model)))
+
+
+def _renames(model: torch.nn.Module) -> Iterator[tuple[str, str]]:
+    """transformers 5 renames parts of some checkpoints as it loads them, and vLLM knows only the checkpoints' names."""
+    modules = dict(model.named_modules())
+    layers = {name.rpartition(".")[2] for name in modules}
+    if "block_sparse_moe" in layers and "mlp" not in layers:
+        yield ".mlp.", ".block_sparse_moe."
+    if any(vars(module).get("ckpt_gate_proj_name") == "w1" for module in modules.values()):
+        yield ".experts.gate_up_proj", ".experts.w13"
+        yield ".experts.down_proj", ".experts.w2"
+    if "vision_tower.vision_model" in modules:
+        yield "vision_tower.vision_model.", "vision_tower."
+        yield "vision_tower.", "vision_tower.vision_model."

@@ -35,7 +35,7 @@ class Names:
             raise UsageError(f"exclude is {exclude!r:.200}. Give shell patterns, such as ['v_head.*'].")
         if rename is not None and not callable(rename):
             raise UsageError(f"rename is {rename!r:.200}. Give a function from a trainer's name to the server's.")
-        self._exclude, self._rename = patterns, rename
+        self.exclude, self._rename = patterns, rename
         self._sent_as: dict[str, str | None] = {}
         self._unchanged: list[str] | None = None
         self._manifests: tuple[list[Any], list[TensorSpec]] = ([], [])
@@ -65,7 +65,7 @@ class Names:
     def _name(self, name: str) -> str | None:
         if name not in self._sent_as:
             plain = ".".join(part for part in name.split(".") if part not in _WRAPPER_PARTS)
-            if any(fnmatchcase(plain, pattern) or fnmatchcase(name, pattern) for pattern in self._exclude):
+            if any(fnmatchcase(plain, pattern) or fnmatchcase(name, pattern) for pattern in self.exclude):
                 self._sent_as[name] = None
                 return None
             new = plain if self._rename is None else self._rename(plain)

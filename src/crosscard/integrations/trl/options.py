@@ -1,0 +1,14 @@
+"""What `enable_trl` was given, for each `VLLMSync` that a trainer makes."""
+
+from typing import Any
+
+from crosscard.serving.policy.guard import PolicyGuard
+
+chosen: dict[str, Any] = {"exclude": None, "rename": None, "check": "warn"}
+
+
+def choose(**given: Any) -> None:
+    """Replace those that are given, and refuse a bad one now."""
+    merged = chosen | {name: value for name, value in given.items() if value is not ...}
+    guard = PolicyGuard(merged["exclude"], merged["rename"], merged["check"])
+    chosen.update(merged, exclude=guard.names.exclude)

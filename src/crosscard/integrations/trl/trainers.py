@@ -1,0 +1,23 @@
+"""The trainers of this process that generate from a server, and the client through which each syncs."""
+
+from typing import Any
+from weakref import WeakSet
+
+known: WeakSet[Any] = WeakSet()
+
+
+def client_of(trainer: Any) -> Any:
+    """A `VLLMClient`, or what stands in for a `WeightTransferClient`. Only the main process has one."""
+    generation = getattr(trainer, "vllm_generation", trainer)
+    return getattr(trainer, "weight_transfer", None) or getattr(generation, "vllm_client", None)
+
+
+def owner_of(client: object) -> Any:
+    return next((trainer for trainer in known if client_of(trainer) is client), None)
+
+
+def runs_alone(trainer: Any) -> bool:
+    """Whether one rank can run the model without the others."""
+    parallel = getattr(trainer.accelerator, "parallelism_config", None)
+    split = parallel is not None and parallel.total_size > parallel.dp_replicate_size
+    return not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or split)
