@@ -37,7 +37,7 @@ PRECISIONS = {
 VARIED = ("qwen3", "qwen3_moe", "lfm2", "gemma3")
 CASES = [*architectures.ARCHITECTURES, *(f"{name}:{precision}" for name in VARIED for precision in ("fp16", "fp8"))]
 TEXT_ONLY = ("gemma3", "qwen3_5")
-CARD_FLAGS = ("--enforce-eager", "--gpu-memory-utilization", "0.02", "--max-num-batched-tokens", "256")
+CARD_FLAGS = ("--enforce-eager", "--gpu-memory-utilization", "0.02")
 VISION_FLAGS = ("--skip-mm-profiling", "--limit-mm-per-prompt", '{"image": 1, "video": 0}')
 COLUMNS = ("case", "kind", "sync", "gap", "typical", "allowed", "wrong", "check ms", "note")
 

@@ -97,6 +97,7 @@ ARCHITECTURES = {
 def save(name, folder, processor=False):
     """A checkpoint. With `processor`, a vision-language one can be served, which takes torchvision."""
     import transformers as hf
+    from safetensors.torch import load_file, save_file
 
     _, settings, vision, tokens = ARCHITECTURES[name]
     settings = TEXT | settings
@@ -115,6 +116,11 @@ def save(name, folder, processor=False):
         config = hf.AutoConfig.for_model(name, text_config=settings, **vision, **numbers)
         model = hf.AutoModelForImageTextToText.from_config(config)
     model.save_pretrained(folder)
+    if name == "gemma3":  # a generated model is saved without a level that the published checkpoints have
+        file = f"{folder}/model.safetensors"
+        level = "vision_tower.vision_model.", "vision_tower."
+        saved = {key.replace(*level).replace(*level[::-1]): each.clone() for key, each in load_file(file).items()}
+        save_file(saved, file, {"format": "pt"})
     return str(folder)
 
 

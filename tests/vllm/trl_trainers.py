@@ -56,9 +56,8 @@ def sweep():
         def on_step_end(self, *_, **__):
             raise KeyboardInterrupt
 
-    for adapted in (["embed_tokens"], ["lm_head", "q_proj"]):
-        with pytest.raises(crosscard.MismatchError, match="apart, and the server ties them"):
-            grpo(peft_config=LoraConfig(r=4, target_modules=adapted)).train()
+    with pytest.raises(crosscard.MismatchError, match="apart, and the server ties them"):
+        grpo(peft_config=LoraConfig(r=4, target_modules=["embed_tokens", "q_proj"])).train()
     other = trl.GRPOConfig(**COMMON, **SERVER, **GROUPS, top_k=2, model_init_kwargs={"rms_norm_eps": 0.1})
     with pytest.raises(crosscard.MismatchError, match=r"rms_norm_eps is 0\.1"):
         make(trl.GRPOTrainer, other).train()

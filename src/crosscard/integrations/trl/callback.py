@@ -11,7 +11,7 @@ from crosscard.integrations.trl import metrics, options, trainers
 logger = logging.getLogger("crosscard")
 
 
-class SyncCallback(TrainerCallback):  # type: ignore[misc]
+class SyncCallback(TrainerCallback):
     """TRL syncs before it generates, and only if the step differs from the one that it last sent."""
 
     def __init__(self, trainer: Any) -> None:

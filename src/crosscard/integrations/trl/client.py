@@ -189,7 +189,8 @@ def _patch(vllm_client: Any) -> None:
         info["model_config"].setdefault("return_sampling_mask", False)
         return info
 
-    if read_server_info := getattr(client, "get_server_info", None):
+    if hasattr(client, "get_server_info"):
+        read_server_info = client.get_server_info
         client.get_server_info = get_server_info
     client.__init__ = __init__
     client.init_communicator = init_communicator

@@ -12,7 +12,7 @@ from crosscard.sync.report import Report
 from crosscard.sync.sender import sharded
 from crosscard.sync.weights import device_of, is_sharded
 
-_MARGIN = 4
+_MARGIN = 3
 _KEPT = 0.9
 
 
@@ -62,7 +62,7 @@ def on_rank_zero(model: torch.nn.Module, action: Callable[[], float]) -> float:
     if sharded.is_other_rank():
         return sharded.receive_outcome(device).stages["gap"]
     try:
-        result = action()
+        result = float(action())
     except Exception as error:
         sharded.broadcast_outcome(error, device)
         raise

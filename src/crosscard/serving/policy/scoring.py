@@ -47,7 +47,8 @@ def score(model: torch.nn.Module, tokens: Sequence[int], noise: float | None = N
     options = {"use_cache": False} if hasattr(inner, "get_input_embeddings") else {}
     with _undisturbed(model), ExitStack() as hooks:
         if noise is not None:
-            blur = _Blur(noise)
+            ends = (embedding, getattr(inner, "get_output_embeddings", lambda: None)())
+            blur = _Blur(noise, unquantised=ends)
             for module in model.modules():
                 if module._parameters:
                     hooks.enter_context(module.register_forward_hook(blur))
@@ -65,8 +66,8 @@ def score(model: torch.nn.Module, tokens: Sequence[int], noise: float | None = N
 class _Blur:
     """A forward hook that adds the error of rounding, or of quantised weights, to a layer's output."""
 
-    def __init__(self, noise: float) -> None:
-        self._noise = max(noise, LEAST_NOISE)
+    def __init__(self, noise: float, unquantised: Sequence[object]) -> None:
+        self._noise, self._unquantised = max(noise, LEAST_NOISE), unquantised
         self._generators: dict[torch.device, torch.Generator] = {}
 
     def __call__(self, module: torch.nn.Module, inputs: object, output: object) -> object:
@@ -79,7 +80,8 @@ class _Blur:
         # Rounding errs by a share of each value. A quantised product errs by a share of a typical one.
         rounding = max(torch.finfo(output.dtype).eps / 2, min(self._noise, torch.finfo(torch.bfloat16).eps / 2))
         size = exact.abs() * rounding
-        if self._noise > rounding and any(each is not None and each.ndim > 1 for each in module._parameters.values()):
+        is_product = any(each is not None and each.ndim > 1 for each in module._parameters.values())
+        if self._noise > rounding and is_product and module not in self._unquantised:
             size += exact.abs().mean(-1, keepdim=True) * self._noise
         return (exact + size * draws).to(output.dtype)
 
