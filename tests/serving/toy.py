@@ -12,7 +12,7 @@ from crosscard.serving.policy.served import ServedModel
 from crosscard.serving.policy.settings import settings_of
 from crosscard.serving.target import ModelTarget
 from crosscard.serving.worker import WorkerReceiver
-from tests.serving import test_client
+from tests.serving import servers
 
 TOKENS = list(range(20, 40))
 
@@ -91,7 +91,7 @@ def scores(model, tokens=TOKENS):
     return found
 
 
-class Server(test_client.Server):
+class Server(servers.Server):
     """Also its model's `Loader`."""
 
     obstacle = None
@@ -103,9 +103,9 @@ class Server(test_client.Server):
         self.receiver = WorkerReceiver(self.target, "unused.sock")
         self._busy = threading.Lock()
 
-    def _call(self, action):
-        with self._busy:  # a worker takes one call at a time
-            super()._call(action)
+    def _request(self, name, action=None):
+        with self._busy if action else nullcontext():  # a worker takes one call at a time
+            super()._request(name, action)
 
     def as_created(self):
         return nullcontext()
