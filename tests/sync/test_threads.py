@@ -12,6 +12,7 @@ import torch
 from crosscard import DeadlineError, Receiver, Sender, UsageError
 from crosscard.sync import side
 from tests.sync.pairs import Pair, assert_same, model, nudge
+from tests.waiting import wait_until
 
 
 def test_connected_can_be_read_in_a_tight_loop(address):
@@ -106,6 +107,8 @@ def test_a_clean_up_that_was_cut_short_is_finished_by_the_next_call(address, mon
 
     def stream():
         yield "q", weights["q"]
+        (peer,) = pair.sender._peers.linked
+        wait_until(lambda: peer.poll(print) or peer.ready)  # a receiver that came later would only connect again
         ctrl_c()
 
     with Pair(address, held, delta=True) as pair:

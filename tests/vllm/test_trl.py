@@ -61,6 +61,7 @@ def test_rloo(server, tmp_path):
 def test_online_dpo_sends_each_block_as_one_version(server, tmp_path):
     steps = train(server, tmp_path, "online_dpo", "--without-vllm")
     assert [step["crosscard/version"] for step in steps] == [1, 2, 3]
+    assert server.get("/weight_info") == {"weight_version": "4"}  # after the last step
 
 
 def test_async_grpo_that_ends_between_two_syncs(server, tmp_path):

@@ -126,6 +126,8 @@ def test_torch_xpu_takes_every_call_that_a_device_makes(monkeypatch):
     called.wait_event(called.record_event())
     assert called.side_stream(event) is stream
     assert called.memory() == (1000, 120, 7)
+    torch.xpu.memory_reserved.return_value = 20
+    assert called.free_memory() == 100
     torch.xpu.mem_get_info.side_effect = RuntimeError
     assert called.memory() == (1024, 1024, 7)
     assert called.location().visible == ("1024", "1024")

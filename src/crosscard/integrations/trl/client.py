@@ -55,9 +55,12 @@ class ServerConnection:
         except CrosscardError:
             deque(weights, maxlen=0)  # other ranks wait in the iterator's collectives
             raise
+        version = None
         if trainer := trainers.owner_of(self._client):
+            # TRL may send one step twice, or train again from the start, so here the number need not grow.
+            version, self._sync._version = trainer.state.global_step + 1, None
             self._sync._policy.model, self._sync._policy.scores = trainer.model, trainers.runs_alone(trainer)
-        report = self._sync.send(weights, manifest)
+        report = self._sync.send(weights, manifest, version=version)
         metrics.record(report)
         self.watch.report(report)
         return report
