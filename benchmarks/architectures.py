@@ -2,9 +2,9 @@
 
     python benchmarks/architectures.py --card --jobs 16 [CASE ...]
 
-A case is ARCHITECTURE or ARCHITECTURE:PRECISION. Each starts a server, syncs a model that has taken a large step,
-then syncs a small step. `wrong` is the gap before the first sync, which the check must object to. A vision-language
-case then syncs a text-only trainer too, where transformers has one, and needs torchvision.
+A case is ARCHITECTURE, trained in float32 and served in bf16, or ARCHITECTURE:PRECISION, trained in bf16. Each starts
+a server, syncs a model that has taken a large step, then syncs a small one. `wrong` is the gap before the first sync,
+which the check must object to. A vision-language case needs torchvision, and then syncs a text-only trainer too.
 """
 
 import argparse
@@ -34,7 +34,7 @@ PRECISIONS = {
     "fp16": ("--dtype", "float16"),
     "fp8": ("--dtype", "bfloat16", "--quantization", "fp8"),
 }
-VARIED = ("qwen3", "qwen3_moe", "lfm2", "gemma3")
+VARIED = ("qwen3", "qwen3_moe", "lfm2", "qwen2_5_vl")
 CASES = [*architectures.ARCHITECTURES, *(f"{name}:{precision}" for name in VARIED for precision in ("fp16", "fp8"))]
 TEXT_ONLY = ("gemma3", "qwen3_5")
 CARD_FLAGS = ("--enforce-eager", "--gpu-memory-utilization", "0.02")
@@ -66,7 +66,7 @@ def try_trainer(server, model):
             started = time.perf_counter()
             (gap,) = check.measure(model, sync._servers, sync._policy.noise)()
             seconds = time.perf_counter() - started
-    note = report.dense_reason or ""
+    note = report.dense_reason or ("copies renewed" if "again after each sync" in server.log else "")
     if not gap.typical <= gap.allowed < wrong:
         note = "FAILED: " + ("a wrong policy would pass" if gap.typical <= gap.allowed else "the check objects")
     with crosscard.VLLMSync(server.url, address=server.address, check="raise") as sync:
@@ -87,14 +87,16 @@ def run_case(case, folder, on_card):
     torch.set_num_threads(1)
     name, _, precision = case.partition(":")
     device = torch.accelerator.current_accelerator() if on_card else "cpu"
+    dtype = torch.bfloat16 if precision else torch.float32
     path = architectures.save(name, folder / "model", processor=True)
     flags = flags_for(name, precision or "bf16", on_card)
     variables = {"OMP_NUM_THREADS": "1", "VLLM_USE_DEEP_GEMM": "0"}
     server = serving.Served(path, folder, *flags, address=folder / "sync", on_card=on_card, **variables).start()
     try:
-        trainers = {architectures.ARCHITECTURES[name].kind: architectures.load(path).to(device)}
+        trainers = {architectures.ARCHITECTURES[name].kind: architectures.load(path, dtype).to(device)}
         if name in TEXT_ONLY:
-            trainers["text-only trainer"] = architectures.load(path, text_only=True).to(device)
+            trainers["text-only trainer"] = architectures.load(path, dtype, text_only=True).to(device)
+            next(models.training_steps(trainers["text-only trainer"], 1e-2))  # or it would equal the first
         server.wait()
         for kind, model in trainers.items():
             row = {"case": case, "kind": kind} | try_trainer(server, model)

@@ -20,14 +20,24 @@ def server(tmp_path_factory):
         yield server
 
 
-def run(server, folder, name, *flags, ranks=1):
-    """Runs a trainer, and checks that the server ends with its weights."""
+def launch(server, folder, name, *flags, ranks=1):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", str(ranks), "--master-addr", "127.0.0.1"]
     launcher = [*torchrun, "--master-port", str(serving.free_port())] if ranks > 1 else []
     command = [sys.executable, *launcher, "-m", "tests.vllm.trl_trainers", name, server.model, str(folder), *flags]
     variables = serving.environment(CROSSCARD_SERVER_URL=server.url, CROSSCARD_ADDRESS=server.address)
     ended = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=600)
     assert ended.returncode == 0, ended.stderr[-6000:]
+
+
+def logged_steps(folder):
+    steps = [step for step in json.loads((folder / "logs.json").read_text()) if "loss" in step]
+    assert len(steps) == 3
+    return steps
+
+
+def run(server, folder, *arguments, **options):
+    """Runs a trainer, and checks that the server ends with its weights."""
+    launch(server, folder, *arguments, **options)
     expected = models.logprobs(models.load(folder / "trained"), TOKENS)
     assert (expected - models.logprobs(models.load(server.model), TOKENS)).abs().max() > 1e-2
     assert not server.paused
@@ -36,8 +46,7 @@ def run(server, folder, name, *flags, ranks=1):
 
 def train(server, folder, *arguments, synced=3, **options):
     run(server, folder, *arguments, **options)
-    steps = [step for step in json.loads((folder / "logs.json").read_text()) if "loss" in step]
-    assert len(steps) == 3
+    steps = logged_steps(folder)
     assert all(step["crosscard/wire_bytes"] > 0 for step in steps[:synced])
     return steps
 

@@ -47,6 +47,10 @@ def grpo(**options):
     return make(trl.GRPOTrainer, trl.GRPOConfig(**COMMON, **SERVER, **GROUPS), **options)
 
 
+def filtered():
+    return make(trl.GRPOTrainer, trl.GRPOConfig(**COMMON, **SERVER, **GROUPS, top_p=0.9, top_k=512))
+
+
 def sweep():
     """Trainers that a notebook makes in turn: one refused, one interrupted, and the one that is returned."""
     from peft import LoraConfig
