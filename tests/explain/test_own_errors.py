@@ -14,6 +14,8 @@ from crosscard.doctor.catalogue import CATALOGUE
 from crosscard.doctor.explain import explain_lines
 from crosscard.doctor.explain.passages import flatten
 from crosscard.doctor.explain.signs import own
+from crosscard.serving import refusals
+from crosscard.sync.format.manifest import TensorSpec
 from tests.explain.lines import ids
 
 ERRORS = {name: value for name, value in vars(errors).items() if isinstance(value, type)}
@@ -73,6 +75,28 @@ def test_a_real_mismatch_is_explained_on_both_sides(tmp_path, sent, expected):
     ):
         sides = [pool.submit(sender.send, sent), pool.submit(receiver.receive)]
         assert [ids(shown(side.exception(60))) for side in sides] == [[expected]] * 2
+
+
+def test_a_subclass_defined_elsewhere_is_known(nodes):
+    classes = [node for node in nodes if isinstance(node, ast.ClassDef) and node.name not in ERRORS]
+    names = [node.name for node in classes if any(getattr(base, "id", "") in ERRORS for base in node.bases)]
+    assert names
+    assert [name for name in names if ids(f"crosscard.a.module.{name}: A new message.") != ["sync-failed"]] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("weight", "sync-shape-mismatch"), ("v_head.weight", "sync-name-mismatch"), ("module.bias", "sync-name-mismatch")],
+)
+def test_a_loaders_refusal_is_explained(name, expected):
+    def load(param):
+        raise AssertionError
+
+    model = torch.nn.Linear(2, 2)
+    with pytest.raises((KeyError, AssertionError)) as caught:
+        load(dict(model.named_parameters())[name])
+    refusal = refusals.cannot_load(model, TensorSpec(name, torch.float32, (3, 2)), caught.value)
+    assert ids(shown(refusal)) == ids(f"crosscard sync failed: {refusal}") == [expected]
 
 
 def test_a_real_deadline_is_explained(tmp_path):

@@ -26,6 +26,7 @@ _PROTOCOL = (
 )
 _RESOURCE = ("The host or a card has too little memory left for a sync.", _NEXT_STEP)
 _MISMATCH = ("The trainer's tensors do not fit the server's.", _NEXT_STEP)
+_SERVER = ("The server answered a request of the sync with an error.", "Pass its own log to `crosscard explain`.")
 _OTHER = ("A sync failed.", _NEXT_STEP)
 
 
@@ -42,6 +43,7 @@ BY_TEXT = (
     Sign("sync-name-mismatch", "The sender's weights lack"),
     Sign("sync-name-mismatch", "No tensor from the trainer feeds the server's"),
     Sign("sync-name-mismatch", "That is a PEFT name"),
+    Sign("sync-name-mismatch", "The prefix is DistributedDataParallel's"),
     Sign("sync-shape-mismatch", "was sent with shape"),
     Sign("sync-shape-mismatch", "is larger than its place in the server"),
     Sign("sync-shape-mismatch", "The workers of one replica hold"),
@@ -73,6 +75,9 @@ SIGNS = (
         r".{1,240}? \((?:assertionerror | runtimeerror:.{0,120}?(?:size|shape))",
         where=_IN_CROSSCARD,
     ),
+    Sign("sync-shape-mismatch", "of shape (", r"[\d,]{0,80}\)intoits", where=near("cannotload", 400)),
+    _failed(_PROTOCOL, "crosscard.", r"[\w.]{1,60}\.versionerror"),
+    _failed(_SERVER, "crosscard.", r"[\w.]{1,60}\.errorreply"),
     _raised(_CHECKSUM, "checksum"),
     _raised(_PROTOCOL, "protocol"),
     _raised(_RESOURCE, "resource"),
