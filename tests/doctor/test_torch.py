@@ -10,7 +10,7 @@ from crosscard.cards import preferred, survey
 from crosscard.doctor import remedies
 from crosscard.doctor.choose import choose
 from crosscard.doctor.examine import examine
-from crosscard.doctor.prober import Prober, Seat
+from crosscard.doctor.prober import Prober, Site
 from crosscard.placement.host import inspect_host
 from crosscard.placement.names import Device, Layout
 from crosscard.placement.request import read_request
@@ -18,7 +18,7 @@ from tests.level_zero.hosts import PAIR, TRIO, XPU_TORCH, Host, crosscard
 
 
 def test_a_sync_on_the_cpu():
-    probe = Prober(None, os.environ, print).group("sync", "shm", [Seat(0, None)] * 2)
+    probe = Prober(None, os.environ, print).group("sync", "shm", [Site(0, None)] * 2)
     assert probe.status == "pass", probe
     assert probe.detail.startswith("shm")
     assert not probe.stayed_dense

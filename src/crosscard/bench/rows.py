@@ -11,6 +11,8 @@ BASELINE = "gloo"
 
 
 class Row(msgspec.Struct, frozen=True):
+    """One way to move the weights, to be timed."""
+
     key: str
     label: str
     method: Literal["link", "duplex", "broadcast", "broadcast-in-flight", "safetensors", "crosscard"] = "crosscard"
@@ -36,6 +38,8 @@ class Task(msgspec.Struct):
 
 
 class Result(msgspec.Struct):
+    """What was measured for one row."""
+
     key: str
     label: str
     seconds: float | None = None
@@ -52,6 +56,8 @@ class Result(msgspec.Struct):
 
 
 class Results(msgspec.Struct):
+    """A whole run, as `bench --json` prints it."""
+
     device: str
     hardware: list[str]
     torch: str

@@ -36,6 +36,8 @@ def hardware_names(inventory: Inventory | None, cards: Sequence[int]) -> list[st
 
 @dataclass(frozen=True)
 class Bench:
+    """Times rows between a sending process and its receivers."""
+
     inventory: Inventory | None
     """None for the CPU."""
     nbytes: float

@@ -27,6 +27,8 @@ _ANSWER_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Job:
+    """A function to call in a child process."""
+
     function: str
     """`module:function`, below `crosscard`. Arguments and result travel as JSON."""
     env: Mapping[str, str]
@@ -36,6 +38,8 @@ class Job:
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a job ended."""
+
     status: Literal["ok", "error", "hang", "crash", "stopped"]
     """`stopped` is a child that was still running when a partner failed."""
     value: Any = None

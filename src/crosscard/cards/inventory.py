@@ -12,6 +12,8 @@ from crosscard.errors import UsageError
 
 @dataclass(frozen=True)
 class Inventory:
+    """The host's cards of one kind, as an environment shows them."""
+
     device: Device
     cards: tuple[Card, ...]
     """Every card of this kind on the host, hidden ones too."""

@@ -17,6 +17,8 @@ _FIRST_DRIVER_VERSION = 0x01030000
 
 
 class LevelZeroError(Exception):
+    """A Level Zero call that failed, with its result code."""
+
     def __init__(self, function: str, code: int) -> None:
         self.code = code
         name = ze.Result(code).name if code in list(ze.Result) else f"{code:#x}"
@@ -24,6 +26,8 @@ class LevelZeroError(Exception):
 
 
 class LevelZero:
+    """The Level Zero loader, initialised and called through ctypes."""
+
     def __init__(self) -> None:
         step(f"loading {_LOADER}")
         self._library = ctypes.CDLL(_LOADER)

@@ -17,6 +17,8 @@ _PLAIN = re.compile(r"\s*(0|[1-9][0-9]{0,8})(\.(0|[1-9][0-9]{0,8}))?\s*")
 
 @dataclass(frozen=True)
 class MaskReading:
+    """What Intel's runtime makes of a value of `ZE_AFFINITY_MASK`."""
+
     shown: tuple[tuple[int, int | None], ...]
     """(number, tile) in ascending order. The tile is None for a whole device."""
     warnings: tuple[str, ...] = ()

@@ -15,6 +15,8 @@ _Shown = tuple[int, int | None]
 
 @dataclass(frozen=True)
 class SelectorReading:
+    """What Intel's runtime makes of a value of `ONEAPI_DEVICE_SELECTOR`."""
+
     shown: tuple[_Shown, ...]
     """(position among the devices that the mask left, tile) in ascending order."""
     warnings: tuple[str, ...] = ()

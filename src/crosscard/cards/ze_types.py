@@ -14,6 +14,8 @@ ZE_MAX_DRIVER_UUID_SIZE = 16
 
 
 class Result(IntEnum):
+    """The failure codes of `ze_result_t` that messages give by name."""
+
     ZE_RESULT_ERROR_DEVICE_LOST = 0x70000001
     ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY = 0x70000002
     ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY = 0x70000003
@@ -40,11 +42,15 @@ class Tagged(Structure):
 
 
 class ze_driver_properties_t(Tagged):
+    """A driver's identity and version."""
+
     STYPE = 0x1
     _fields_ = (("uuid", c_uint8 * ZE_MAX_DRIVER_UUID_SIZE), ("driverVersion", c_uint32))
 
 
 class ze_device_properties_t(Tagged):
+    """A device's identity, flags and limits."""
+
     STYPE = 0x3
     _fields_ = (
         ("type", c_uint32),
@@ -70,11 +76,15 @@ class ze_device_properties_t(Tagged):
 
 
 class ze_device_usablemem_size_ext_properties_t(Tagged):
+    """The memory that can still be allocated. A driver without this extension leaves it at 0."""
+
     STYPE = 0x20041
     _fields_ = (("currUsableMemSize", c_uint64),)
 
 
 class ze_device_memory_properties_t(Tagged):
+    """One of a device's memories."""
+
     STYPE = 0x7
     _fields_ = (
         ("flags", c_uint32),
@@ -86,6 +96,8 @@ class ze_device_memory_properties_t(Tagged):
 
 
 class ze_pci_address_ext_t(Structure):
+    """A PCI address."""
+
     _fields_ = (("domain", c_uint32), ("bus", c_uint32), ("device", c_uint32), ("function", c_uint32))
 
     def __str__(self) -> str:
@@ -93,20 +105,28 @@ class ze_pci_address_ext_t(Structure):
 
 
 class ze_pci_speed_ext_t(Structure):
+    """A PCIe link's generation, lanes and bandwidth."""
+
     _fields_ = (("genVersion", c_int32), ("width", c_int32), ("maxBandwidth", c_int64))
 
 
 class ze_pci_ext_properties_t(Tagged):
+    """A device's PCI address and top speed."""
+
     STYPE = 0x10008
     _fields_ = (("address", ze_pci_address_ext_t), ("maxSpeed", ze_pci_speed_ext_t))
 
 
 class ze_context_desc_t(Tagged):
+    """The options of a new context."""
+
     STYPE = 0xD
     _fields_ = (("flags", c_uint32),)
 
 
 class ze_command_queue_desc_t(Tagged):
+    """The options of a new command queue."""
+
     STYPE = 0xE
     _fields_ = (
         ("ordinal", c_uint32),
@@ -118,11 +138,15 @@ class ze_command_queue_desc_t(Tagged):
 
 
 class ze_device_mem_alloc_desc_t(Tagged):
+    """The options of an allocation on a device."""
+
     STYPE = 0x15
     _fields_ = (("flags", c_uint32), ("ordinal", c_uint32))
 
 
 class zes_pci_properties_t(Tagged):
+    """A device's PCI address and top speed, as Sysman reports them."""
+
     STYPE = 0x2
     _fields_ = (
         ("address", ze_pci_address_ext_t),
@@ -134,5 +158,7 @@ class zes_pci_properties_t(Tagged):
 
 
 class zes_mem_state_t(Tagged):
+    """A memory's size and free bytes, as Sysman reports them."""
+
     STYPE = 0x1E
     _fields_ = (("health", c_uint32), ("free", c_uint64), ("size", c_uint64))

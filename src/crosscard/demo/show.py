@@ -21,6 +21,8 @@ _ROW = "{:>4}  {:>6}  {:<5}  {:>7}  {:>9}  {:>7}  {:>7}  {:<8}"
 
 @dataclass(frozen=True)
 class Place:
+    """Where one of the demo's processes runs."""
+
     device_type: str
     name: str
     env: dict[str, str]

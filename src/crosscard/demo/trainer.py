@@ -13,6 +13,8 @@ from crosscard.errors import ChecksumError
 
 @dataclass(frozen=True)
 class Sync:
+    """One finished sync, as the demo shows it."""
+
     report: Report
     pause: float
     fingerprint: str
@@ -20,6 +22,8 @@ class Sync:
 
 
 class Trainer:
+    """The demo's learning side: it trains on the sampler's text and sends it the weights."""
+
     def __init__(self, name: str, device_type: str, sender: Sender, sampler: Sampler) -> None:
         self.model, self._tokenizer = policy.load(name, torch.float32, device_type)
         self._optimizer = torch.optim.AdamW(

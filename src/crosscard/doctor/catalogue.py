@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class Entry(NamedTuple):
+    """What is said of a finding wherever it appears."""
+
     cause: str
     remedy: str
 

@@ -11,7 +11,7 @@ from crosscard.cards import Inventory, apply_changes
 from crosscard.doctor import remedies
 from crosscard.doctor.diagnosis import diagnose, merge
 from crosscard.doctor.findings import Finding, finding
-from crosscard.doctor.prober import COLLECTIVE, Prober, Seat, read_software
+from crosscard.doctor.prober import COLLECTIVE, Prober, Site, read_software
 from crosscard.doctor.results import LEVEL_ZERO, TORCH, VLLM, Name, Probe
 from crosscard.errors import CrosscardError, UsageError
 from crosscard.placement.host import Host
@@ -108,16 +108,16 @@ class _Trial:
     def attempt(self, layout: Layout, remedied: bool, rejected: Sequence[str]) -> Choice:
         """`rejected` says why the layouts before this one were passed over."""
         self._said = []
-        seats = {role.name: self._fit(role, self._seats(role, layout), remedied) for role in self._request.roles}
+        sites = {role.name: self._fit(role, self._sites(role, layout), remedied) for role in self._request.roles}
         for role in self._request.roles:
-            workers = seats[role.name][: role.vllm.workers if role.vllm else None]
+            workers = sites[role.name][: role.vllm.workers if role.vllm else None]
             self._read_memory(role, workers)
             if len(workers) > 1:
                 self._broadcast(COLLECTIVE[self._inventory.device], workers, f"within {role.name}")
         transport = self._request.transport
         if syncs := bool(self._request.trainer and self._request.servers):
-            receivers = [seat for role in self._request.servers for seat in seats[role.name]]
-            transport = self._transport(seats[TRAINER][0], receivers)
+            receivers = [site for role in self._request.servers for site in sites[role.name]]
+            transport = self._transport(sites[TRAINER][0], receivers)
 
         if all(self._pythons.values()):
             summary = "passed the probes through torch"
@@ -125,49 +125,49 @@ class _Trial:
             summary = "passed the probes through Level Zero, as no torch for XPU was found"
         else:
             summary = "not probed, as no torch for CUDA was found"
-        env = {name: remedies.variables(own[0].setting) for name, own in seats.items() if own[0].setting}
+        env = {name: remedies.variables(own[0].setting) for name, own in sites.items() if own[0].setting}
         hidden_peers_work = syncs and transport == Transport.XCCL and layout != Layout.INDEX
         return Choice(layout, transport, "; ".join([summary, *self._said, *rejected]), env, hidden_peers_work)
 
-    def _seats(self, role: Role, layout: Layout) -> list[Seat]:
+    def _sites(self, role: Role, layout: Layout) -> list[Site]:
         python = self._pythons[role.name] or sys.executable
         if layout == Layout.WORKER_MASK and role.name != TRAINER:
-            return [Seat(card, (card,), python, role.command.env) for card in role.cards]
+            return [Site(card, (card,), python, role.command.env) for card in role.cards]
         shown = None if layout == Layout.INDEX else role.cards
-        return [Seat(card, shown, python, role.command.env) for card in role.cards]
+        return [Site(card, shown, python, role.command.env) for card in role.cards]
 
-    def _fit(self, role: Role, seats: list[Seat], remedied: bool) -> list[Seat]:
-        """`seats` once memory works in them, with the remedies that this took."""
+    def _fit(self, role: Role, sites: list[Site], remedied: bool) -> list[Site]:
+        """`sites` once memory works in them, with the remedies that this took."""
         on_intel = self._inventory.device == "xpu"
         if not self._pythons[role.name] and not on_intel:
-            return seats
+            return sites
         layer = TORCH if self._pythons[role.name] else LEVEL_ZERO
-        if failure := _failure(self._prober.each("allocate", layer, seats)):
-            alone = [replace(seat, shown=(seat.card,)) for seat in seats]
+        if failure := _failure(self._prober.each("allocate", layer, sites)):
+            alone = [replace(site, shown=(site.card,)) for site in sites]
             if hopeless := _failure(self._prober.each("allocate", layer, alone)):
                 raise Refusal(f"{role.name} cannot use {hopeless.cards[0]}, even alone", self.findings())
             if not (remedied and on_intel and failure.status != "hang"):
                 raise _Unfit(f"{role.name} cannot allocate with several cards visible")
-            seats = self._cure("allocate", layer, seats, role.name, "cannot allocate with several cards visible")
+            sites = self._cure("allocate", layer, sites, role.name, "cannot allocate with several cards visible")
 
-        several = len(seats[0].shown or self._inventory.together) > 1
-        if on_intel and several and self._prober.each("host-ram", layer, seats[:1])[0].status == "fail":
+        several = len(sites[0].shown or self._inventory.together) > 1
+        if on_intel and several and self._prober.each("host-ram", layer, sites[:1])[0].status == "fail":
             fault = "would fill host RAM in step with card memory"
-            mirrored = sum(self._inventory.visible[seat.card].memory_bytes or sys.maxsize for seat in seats)
+            mirrored = sum(self._inventory.visible[site.card].memory_bytes or sys.maxsize for site in sites)
             if not remedied:
                 raise _Unfit(f"{role.name} {fault}")
             if not self._allow_debug_keys and mirrored < psutil.virtual_memory().available // 2:
                 self._said.append(f"{role.name} {fault}, but the host has room for that")
             else:
-                seats = self._cure("host-ram", layer, seats, role.name, fault)
-        return seats
+                sites = self._cure("host-ram", layer, sites, role.name, fault)
+        return sites
 
-    def _cure(self, name: Name, layer: str, seats: list[Seat], role: str, fault: str) -> list[Seat]:
+    def _cure(self, name: Name, layer: str, sites: list[Site], role: str, fault: str) -> list[Site]:
         for setting in remedies.PROMISING[name]:
             if layer == LEVEL_ZERO and not remedies.reaches_driver(setting):
                 continue
-            words = " ".join(dict.fromkeys(f"{seats[0].setting} {setting}".split()))
-            cured = [replace(seat, setting=words) for seat in seats]
+            words = " ".join(dict.fromkeys(f"{sites[0].setting} {setting}".split()))
+            cured = [replace(site, setting=words) for site in sites]
             if _failure(self._prober.each(name, layer, cured if name == "allocate" else cured[:1])):
                 continue
             if remedies.is_debug_key(setting) and not self._allow_debug_keys:
@@ -176,7 +176,7 @@ class _Trial:
             return cured
         raise _Unfit(f"{role} {fault}, and no remedy helps")
 
-    def _read_memory(self, role: Role, workers: Sequence[Seat]) -> None:
+    def _read_memory(self, role: Role, workers: Sequence[Site]) -> None:
         """Only the server's own vLLM can tell, and only a reading of 0 counts against a layout."""
         if self._inventory.device != "xpu" or role.name not in self._has_vllm:
             return
@@ -185,7 +185,7 @@ class _Trial:
         if any(probe.read_zero for probe in self._prober.each("free-memory", VLLM, workers)):
             raise _ZeroFree(f"the vLLM of {role.name} reads no free memory, and would not start")
 
-    def _transport(self, sender: Seat, receivers: Sequence[Seat]) -> Transport:
+    def _transport(self, sender: Site, receivers: Sequence[Site]) -> Transport:
         transport = self._request.transport
         if transport in (Transport.AUTO, Transport.SHM):
             if not all(self._pythons.values()):
@@ -202,15 +202,15 @@ class _Trial:
         self._broadcast(str(transport), [sender, *receivers], "from the trainer")
         return transport
 
-    def _broadcast(self, backend: str, seats: Sequence[Seat], where: str) -> None:
-        can_probe = all(seat.python in self._pythons.values() for seat in seats)
-        status = self._prober.group("broadcast", backend, seats).status if can_probe else "skip"
+    def _broadcast(self, backend: str, sites: Sequence[Site], where: str) -> None:
+        can_probe = all(site.python in self._pythons.values() for site in sites)
+        status = self._prober.group("broadcast", backend, sites).status if can_probe else "skip"
         if status not in ("pass", "skip"):
             raise _Unfit(f"the {backend} broadcast {where} {'hung' if status == 'hang' else 'failed'}")
         # oneCCL's own check: every card in a communicator must be visible to every member.
-        cards = {seat.card for seat in seats}
-        hidden = backend == "xccl" and any(seat.shown and not cards <= set(seat.shown) for seat in seats)
-        consent = self._inventory.env.get(ALLOW_HIDDEN_PEERS, seats[0].changes.get(ALLOW_HIDDEN_PEERS)) == "1"
+        cards = {site.card for site in sites}
+        hidden = backend == "xccl" and any(site.shown and not cards <= set(site.shown) for site in sites)
+        consent = self._inventory.env.get(ALLOW_HIDDEN_PEERS, sites[0].changes.get(ALLOW_HIDDEN_PEERS)) == "1"
         if hidden and status == "skip" and not consent:
             raise _Unfit(
                 f"an xccl collective {where} would cross masks, which can hang, and no torch for XPU was found to "

@@ -12,7 +12,7 @@ from crosscard.doctor import remedies, suspicions
 from crosscard.doctor.diagnosis import diagnose, merge
 from crosscard.doctor.findings import Finding, finding
 from crosscard.doctor.patches import check_patches
-from crosscard.doctor.prober import COLLECTIVE, Prober, Seat, Software, read_software
+from crosscard.doctor.prober import COLLECTIVE, Prober, Site, Software, read_software
 from crosscard.doctor.redact import is_secret
 from crosscard.doctor.results import FORMAT, LEVEL_ZERO, TORCH, VLLM, Examination, Probe
 
@@ -39,7 +39,7 @@ def examine(env: Mapping[str, str], python: str, progress: Callable[[str], None]
     probes = prober.probes
     if software.torch_device and not (has_torch and inventory):
         on_cpu = Prober(None, env, progress)
-        on_cpu.group("sync", "shm", [Seat(0, None, python)] * 2)
+        on_cpu.group("sync", "shm", [Site(0, None, python)] * 2)
         probes += on_cpu.probes
 
     problems = [problem for found in inventories for problem in found.problems]
@@ -75,15 +75,15 @@ def _probe_cards(prober: Prober, inventory: Inventory, python: str, has_torch: b
     wanted = discrete or list(range(len(inventory.visible)))
     good = list(range(len(inventory.visible)))
     for layer in layers:
-        seats = [Seat(index, (index,), python) for index in good if layer == LEVEL_ZERO or index in wanted]
-        results = prober.each("allocate", layer, seats)
-        good = [seat.card for seat, probe in zip(seats, results, strict=True) if not probe.failed]
+        sites = [Site(index, (index,), python) for index in good if layer == LEVEL_ZERO or index in wanted]
+        results = prober.each("allocate", layer, sites)
+        good = [site.card for site, probe in zip(sites, results, strict=True) if not probe.failed]
     usable = [index for index in good if index in wanted]
 
     group = tuple(index for index in usable if index < len(inventory.together))
     if len(group) > 1 and layers and not _hangs(inventory):
         shown = None if len(group) == len(inventory.together) else group
-        _probe_together(prober, [Seat(index, shown, python) for index in group], layers)
+        _probe_together(prober, [Site(index, shown, python) for index in group], layers)
     return usable
 
 
@@ -92,36 +92,36 @@ def _hangs(inventory: Inventory) -> bool:
     return any(problem.id == "driver-hang" for problem in inventory.problems)
 
 
-def _probe_together(prober: Prober, seats: Sequence[Seat], layers: Sequence[str]) -> None:
-    failures: list[tuple[Seat, Probe]] = []
+def _probe_together(prober: Prober, sites: Sequence[Site], layers: Sequence[str]) -> None:
+    failures: list[tuple[Site, Probe]] = []
     for layer in layers:
-        results = prober.each("allocate", layer, seats)
-        failures += [(seat, probe) for seat, probe in zip(seats, results, strict=True) if probe.failed]
+        results = prober.each("allocate", layer, sites)
+        failures += [(site, probe) for site, probe in zip(sites, results, strict=True) if probe.failed]
         if any(probe.status == "hang" for probe in results):
             return
     if failures:
-        seat, probe = failures[-1]  # Through torch where that failed, since most remedies act above Level Zero.
+        site, probe = failures[-1]  # Through torch where that failed, since most remedies act above Level Zero.
         if prober.device == "xpu":
             settings = (*remedies.PROMISING["allocate"], *remedies.OFTEN_SUGGESTED)
-            prober.each("allocate", probe.layer, [replace(seat, setting=setting) for setting in settings])
+            prober.each("allocate", probe.layer, [replace(site, setting=setting) for setting in settings])
         return
 
-    if prober.device == "xpu" and prober.each("host-ram", layers[-1], seats[:1])[0].status == "fail":
-        prober.each("host-ram", layers[-1], [replace(seats[0], setting=s) for s in remedies.PROMISING["host-ram"]])
-    neighbours = [seat.card for seat in (*seats[1:], seats[0])]
+    if prober.device == "xpu" and prober.each("host-ram", layers[-1], sites[:1])[0].status == "fail":
+        prober.each("host-ram", layers[-1], [replace(sites[0], setting=s) for s in remedies.PROMISING["host-ram"]])
+    neighbours = [site.card for site in (*sites[1:], sites[0])]
     for layer in layers:
-        if any(probe.status == "hang" for probe in prober.each("peer-copy", layer, seats, neighbours)):
+        if any(probe.status == "hang" for probe in prober.each("peer-copy", layer, sites, neighbours)):
             return
     if TORCH in layers:
-        prober.group("broadcast", COLLECTIVE[prober.device], seats[:2])
+        prober.group("broadcast", COLLECTIVE[prober.device], sites[:2])
 
 
 def _probe_vllm_memory(prober: Prober, card: int, python: str) -> None:
     """On the card that the printed command gives the server. A false zero is looked for again with no mask."""
-    [masked] = prober.each("free-memory", VLLM, [Seat(card, (card,), python)])
+    [masked] = prober.each("free-memory", VLLM, [Site(card, (card,), python)])
     together = [probe for probe in prober.probes if (probe.name, probe.visible) == ("allocate", "together")]
     if masked.read_zero and any(probe.cards == masked.cards for probe in together) and _cleared(together):
-        prober.each("free-memory", VLLM, [Seat(card, None, python)])
+        prober.each("free-memory", VLLM, [Site(card, None, python)])
 
 
 def _cleared(results: Sequence[Probe]) -> bool:
@@ -129,7 +129,7 @@ def _cleared(results: Sequence[Probe]) -> bool:
 
 
 def _probe_transports(prober: Prober, cards: Sequence[int], python: str) -> None:
-    masked = [Seat(index, (index,), python) for index in (cards[0], cards[-1])]
+    masked = [Site(index, (index,), python) for index in (cards[0], cards[-1])]
     # The sync goes first: a masked collective may hang, and leave a card unfit for whatever follows.
     prober.group("sync", "shm", masked)
     if len(cards) > 1:

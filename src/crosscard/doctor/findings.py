@@ -6,6 +6,8 @@ from crosscard.doctor.catalogue import CATALOGUE
 
 
 class Finding(msgspec.Struct, frozen=True):
+    """A fault from the catalogue, with what showed it."""
+
     id: str
     cause: str
     remedy: str

@@ -34,7 +34,7 @@ _FUNCTIONS = {
 
 
 @dataclass(frozen=True)
-class Seat:
+class Site:
     """Where one probe process runs. Cards are indices under the user's environment."""
 
     card: int
@@ -47,6 +47,8 @@ class Seat:
 
 
 class Software(msgspec.Struct, frozen=True):
+    """What is installed for the interpreter being probed."""
+
     versions: dict[str, str]
     torch_device: str | None
     """What torch was built for. None without torch."""
@@ -76,76 +78,76 @@ class Prober:
     def probes(self) -> list[Probe]:
         return list(self._done.values())
 
-    def each(self, name: Name, layer: str, seats: Sequence[Seat], peers: Sequence[int] = ()) -> list[Probe]:
-        """One process a seat, none of which waits for another. A peer copy goes to the seat's card in `peers`."""
-        targets = [(peers[at],) if peers else () for at in range(len(seats))]
-        keys = [repr((name, layer, seat, target)) for seat, target in zip(seats, targets, strict=True)]
+    def each(self, name: Name, layer: str, sites: Sequence[Site], peers: Sequence[int] = ()) -> list[Probe]:
+        """One process a site, none of which waits for another. A peer copy goes to the site's card in `peers`."""
+        targets = [(peers[at],) if peers else () for at in range(len(sites))]
+        keys = [repr((name, layer, site, target)) for site, target in zip(sites, targets, strict=True)]
         fresh = [at for at, key in enumerate(keys) if key not in self._done]
         at_once = 1 if name == "host-ram" else _AT_ONCE  # They would see each other's use of the host's RAM.
         for start in range(0, len(fresh), at_once):
             batch = fresh[start : start + at_once]
-            blanks = [self._announce(name, layer, [seats[at]], targets[at]) for at in batch]
+            blanks = [self._announce(name, layer, [sites[at]], targets[at]) for at in batch]
             outcomes = run_children(
-                [self._lone_job(name, layer, seats[at], targets[at]) for at in batch], self._timeout
+                [self._lone_job(name, layer, sites[at], targets[at]) for at in batch], self._timeout
             )
             for at, blank, outcome in zip(batch, blanks, outcomes, strict=True):
                 probe = _fill(blank, [outcome])
                 if name == "host-ram" and OUT_OF_MEMORY.search(probe.detail):
                     probe = msgspec.structs.replace(probe, status="skip", detail="the card is too full to measure it")
                 elif not probe.setting and (OUT_OF_MEMORY.search(probe.detail) or probe.read_zero):
-                    probe = msgspec.structs.replace(probe, free_bytes=self._free_bytes(seats[at]))
+                    probe = msgspec.structs.replace(probe, free_bytes=self._free_bytes(sites[at]))
                 self._done[keys[at]] = probe
         return [self._done[key] for key in keys]
 
-    def group(self, name: Name, transport: str, seats: Sequence[Seat]) -> Probe:
-        """A broadcast or a sync from the first seat to the others."""
-        key = repr((name, transport, seats))
+    def group(self, name: Name, transport: str, sites: Sequence[Site]) -> Probe:
+        """A broadcast or a sync from the first site to the others."""
+        key = repr((name, transport, sites))
         if key not in self._done:
-            blank = self._announce(name, transport, seats)
+            blank = self._announce(name, transport, sites)
             parent = None if len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_FOLDER else "/tmp"
             with tempfile.TemporaryDirectory(prefix="crosscard-", dir=parent) as folder:
-                shared = {"device": self.device, "folder": folder, "ranks": len(seats), "size": _COPY_BYTES}
+                shared = {"device": self.device, "folder": folder, "ranks": len(sites), "size": _COPY_BYTES}
                 shared |= {"backend": transport} if name == "broadcast" else {}
-                jobs = [self._job(f"pytorch:{name}", seat, rank=rank, **shared) for rank, seat in enumerate(seats)]
+                jobs = [self._job(f"pytorch:{name}", site, rank=rank, **shared) for rank, site in enumerate(sites)]
                 self._done[key] = _fill(blank, run_children(jobs, self._timeout, partners=True))
         return self._done[key]
 
-    def _shown(self, seat: Seat) -> tuple[int, ...]:
-        return seat.shown or tuple(range(len(self._inventory.together) if self._inventory else 1))
+    def _shown(self, site: Site) -> tuple[int, ...]:
+        return site.shown or tuple(range(len(self._inventory.together) if self._inventory else 1))
 
-    def _announce(self, name: Name, layer: str, seats: Sequence[Seat], peers: Sequence[int] = ()) -> Probe:
-        indices = [*(seat.card for seat in seats), *peers]
+    def _announce(self, name: Name, layer: str, sites: Sequence[Site], peers: Sequence[int] = ()) -> Probe:
+        indices = [*(site.card for site in sites), *peers]
         cards = tuple(dict.fromkeys(f"{self.device}:{index}" if self._inventory else "cpu" for index in indices))
-        together = len(self._shown(seats[0])) > 1 and all(set(indices) <= set(self._shown(seat)) for seat in seats)
-        setting = " ".join(dict.fromkeys(word for seat in seats for word in seat.setting.split()))
+        together = len(self._shown(sites[0])) > 1 and all(set(indices) <= set(self._shown(site)) for site in sites)
+        setting = " ".join(dict.fromkeys(word for site in sites for word in site.setting.split()))
         blank = Probe(name, layer, cards, "together" if together else "alone", "skip", setting)
         self._progress(f"probing {blank.title}")
         return blank
 
-    def _lone_job(self, name: Name, layer: str, seat: Seat, peers: Sequence[int]) -> Job:
+    def _lone_job(self, name: Name, layer: str, site: Site, peers: Sequence[int]) -> Job:
         arguments: dict[str, Any] = {} if layer == LEVEL_ZERO else {"device": self.device}
         if name == "peer-copy":
-            arguments |= {"peer": self._shown(seat).index(peers[0]), "size": _COPY_BYTES}
+            arguments |= {"peer": self._shown(site).index(peers[0]), "size": _COPY_BYTES}
         elif name == "host-ram" and self._inventory:
             # Seven steps then take under a quarter of the card's free memory, and of the RAM that a mirror would need.
-            card_bytes = self._free_bytes(seat) or self._inventory.visible[seat.card].memory_bytes or 4 << 30
+            card_bytes = self._free_bytes(site) or self._inventory.visible[site.card].memory_bytes or 4 << 30
             arguments["size"] = min(_RAM_STEP_BYTES, card_bytes // 32, psutil.virtual_memory().available // 32)
-        return self._job(f"{'level_zero' if layer == LEVEL_ZERO else 'pytorch'}:{_FUNCTIONS[name]}", seat, **arguments)
+        return self._job(f"{'level_zero' if layer == LEVEL_ZERO else 'pytorch'}:{_FUNCTIONS[name]}", site, **arguments)
 
-    def _job(self, function: str, seat: Seat, **arguments: Any) -> Job:
-        shown = self._shown(seat)
-        mask = self._inventory.show(seat.shown) if self._inventory and seat.shown else {}
-        env = apply_changes(self._env, {**seat.changes, **mask, **remedies.variables(seat.setting)})
+    def _job(self, function: str, site: Site, **arguments: Any) -> Job:
+        shown = self._shown(site)
+        mask = self._inventory.show(site.shown) if self._inventory and site.shown else {}
+        env = apply_changes(self._env, {**site.changes, **mask, **remedies.variables(site.setting)})
         uuids = [self._inventory.visible[index].uuid for index in shown] if self._inventory else []
-        index = shown.index(seat.card) if self._inventory else 0
-        return Job(f"doctor.probes.{function}", env, {"shown": uuids, "index": index, **arguments}, seat.python)
+        index = shown.index(site.card) if self._inventory else 0
+        return Job(f"doctor.probes.{function}", env, {"shown": uuids, "index": index, **arguments}, site.python)
 
-    def _free_bytes(self, seat: Seat) -> int | None:
+    def _free_bytes(self, site: Site) -> int | None:
         if self._inventory is None:
             return None
         job = Job(f"cards.{'level_zero' if self.device == 'xpu' else 'nvml'}:free_memory", self._env)
         free: dict[str | None, int] = run_children([job], self._timeout)[0].value or {}
-        return free.get(self._inventory.visible[seat.card].pci)
+        return free.get(self._inventory.visible[site.card].pci)
 
 
 def _fill(blank: Probe, outcomes: Sequence[Outcome]) -> Probe:

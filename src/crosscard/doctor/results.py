@@ -63,6 +63,8 @@ class Probe(msgspec.Struct, frozen=True):
 
 
 class Examination(msgspec.Struct, frozen=True):
+    """Everything that one run of the doctor found."""
+
     format: int
     versions: dict[str, str]
     env: dict[str, str]

@@ -9,6 +9,8 @@ class _Name(str, Enum):
 
 
 class Device(_Name):
+    """The values of `--device`."""
+
     AUTO = "auto"
     XPU = "xpu"
     CUDA = "cuda"
@@ -16,6 +18,8 @@ class Device(_Name):
 
 
 class Layout(_Name):
+    """The values of `--layout`: how each role is given its cards."""
+
     AUTO = "auto"
     MASK = "mask"
     INDEX = "index"
@@ -23,6 +27,8 @@ class Layout(_Name):
 
 
 class Transport(_Name):
+    """The values of `--transport`: what carries the weights."""
+
     AUTO = "auto"
     SHM = "shm"
     XCCL = "xccl"

@@ -94,7 +94,7 @@ class Supervisor:
         sweeper: Sweeper | None = None,
     ) -> None:
         self._plan = plan
-        self._environ = {**environ, **(sweeper.mark if sweeper else {})}
+        self._environ = {**environ, **(sweeper.env if sweeper else {})}
         self._sweeper = sweeper
         self._deadlines = deadlines
         self._launcher = launcher

@@ -30,11 +30,11 @@ done <&3 &
 
 
 class Sweeper:
-    """The run's end of that pipe. Roles are to be started with `mark` in their environment."""
+    """The run's end of that pipe. Roles are to be started with `env` added to their environment."""
 
     def __init__(self, folder: str | None) -> None:
-        self.mark = {RUN_ID: secrets.token_hex(8)}
-        told = {"WITH": sys.executable, "MODULE": __name__, "RUN": self.mark[RUN_ID], "FOLDER": folder or ""}
+        self.env = {RUN_ID: secrets.token_hex(8)}
+        told = {"WITH": sys.executable, "MODULE": __name__, "RUN": self.env[RUN_ID], "FOLDER": folder or ""}
         shell = subprocess.Popen(
             ["/bin/sh", "-c", _SCRIPT],
             env=os.environ | {f"SWEEP_{name}": value for name, value in told.items()},

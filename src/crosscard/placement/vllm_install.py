@@ -79,5 +79,5 @@ def find_interpreter(program: str, environ: Mapping[str, str]) -> list[str] | No
     if any(map(is_python, words)):
         return words
     # pyenv's shims, and pip's scripts under a long path, are shell scripts that lie beside their interpreter.
-    beside = shutil.which("python3", path=os.path.dirname(path))
-    return [beside] if beside else None
+    sibling = shutil.which("python3", path=os.path.dirname(path))
+    return [sibling] if sibling else None

@@ -20,6 +20,8 @@ from crosscard.sync.report import Report
 
 
 class Synced(NamedTuple):
+    """What a method knows of the sync that it has just made."""
+
     pause_seconds: float
     report: Report | None = None
     held_seconds: float | None = None

@@ -15,6 +15,8 @@ _GIB = 1 << 30
 
 
 class Row(msgspec.Struct, frozen=True):
+    """One way to update a vLLM server's weights, to be timed."""
+
     key: str
     label: str
     method: Literal["crosscard", "gloo", "ipc"] = "crosscard"
@@ -64,6 +66,8 @@ class Result(msgspec.Struct):
 
 
 class Results(msgspec.Struct):
+    """A whole run, as `bench --vllm --json` prints it."""
+
     device: str
     hardware: list[str]
     torch: str

@@ -29,6 +29,8 @@ _EXTENSION = "crosscard.bench.vllm.extension.BenchWorker"
 
 @dataclass(frozen=True)
 class ServerBench:
+    """Times rows between a trainer and a vLLM server that it starts."""
+
     inventory: Inventory | None
     """None for the CPU."""
     nbytes: float

@@ -14,6 +14,8 @@ __all__ = ["Explanation", "Unexplained", "explain_lines", "explain_logs"]
 
 
 class Explanation(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a log shows, as `explain --json` prints it."""
+
     findings: list[Finding]
     unexplained: Unexplained | None = None
     """Set where there is an error and no finding."""

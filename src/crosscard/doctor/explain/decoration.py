@@ -44,7 +44,7 @@ def shared_prefix(text: str) -> re.Pattern[str] | None:
     lines = [line for line in text.split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES] if line.strip()]
     if len(lines) < 2:
         return None
-    for end in reversed([mark.end() for mark in _LABEL_END.finditer(lines[0], 0, _LABEL_CHARS)]):
+    for end in reversed([match.end() for match in _LABEL_END.finditer(lines[0], 0, _LABEL_CHARS)]):
         parts = _NUMBER.split(lines[0][:end].strip())
         prefix = re.compile(r"(?m)^ *" + r" *\d{1,20}".join(re.escape(part.rstrip()) for part in parts) + " ")
         if all(prefix.match(line + " ") for line in lines):

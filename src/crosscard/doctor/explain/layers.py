@@ -17,7 +17,7 @@ _ERROR = re.compile(
     re.VERBOSE,
 )
 # Each of those has one of these, which are far quicker to look for.
-_MARKS = (
+_ERROR_WORDS = (
     *("rror", "ERROR", "Exception", "Missing", "OutOfRes", "what()", "API failed", "NCCL WARN", "of memory", "Killed"),
     *("0x700", "0x780"),
     *("n fault", "segfault", "Illegal", "imed out", "Interrupt", "died", "exitcode", "Aborted (", "by signal"),
@@ -147,6 +147,8 @@ _FRAME = re.compile(rb"(?:file|\.\.\.)(?=[\w:./<+-]{1,300}(?:,line|\.py:)\d)")
 
 
 class Unexplained(msgspec.Struct, frozen=True):
+    """An error that matches no finding: the layer that raised it, and what to try next."""
+
     layer: str
     error: str
     """Text from the log. Escape it before showing it."""
@@ -165,9 +167,9 @@ class FirstError:
     def read(self, passage: Passage, last_work: int) -> None:
         if self.weight == 2 and self._position > last_work:
             return
-        marks = [mark for mark in _MARKS if mark in passage.block]
-        for number, line in enumerate(passage.block.split("\n") if marks else ()):
-            if not any(mark in line for mark in marks) or not (weighed := _weigh(line)):
+        words = [word for word in _ERROR_WORDS if word in passage.block]
+        for number, line in enumerate(passage.block.split("\n") if words else ()):
+            if not any(word in line for word in words) or not (weighed := _weigh(line)):
                 continue
             weight, column = weighed
             start = passage.line_start(number)
@@ -180,11 +182,11 @@ class FirstError:
 
 def _weigh(line: str) -> tuple[int, int] | None:
     """2 for an error and 1 for an echo of one, with its column."""
-    marks = list(_ERROR.finditer(line))
-    if not marks or _HARMLESS.search(line, 0, marks[0].start()):
+    matches = list(_ERROR.finditer(line))
+    if not matches or _HARMLESS.search(line, 0, matches[0].start()):
         return None
-    real = [mark for mark in marks if mark[0] != "ERROR"]  # vLLM puts this level on every line of a traceback
-    return 2 if real and not _ECHO.search(line) else 1, (real or marks)[0].start()
+    real = [match for match in matches if match[0] != "ERROR"]  # vLLM puts this level on every line of a traceback
+    return 2 if real and not _ECHO.search(line) else 1, (real or matches)[0].start()
 
 
 def _layer(error: bytes, above: bytes) -> tuple[str, str]:

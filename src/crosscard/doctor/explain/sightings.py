@@ -20,6 +20,8 @@ _PHRASES = Phrases(sign.phrase for sign in SIGNS)
 
 @dataclass
 class Seen:
+    """A sign that a log showed, and where."""
+
     sign: Sign
     meaning: str | Clue
     warning: bool

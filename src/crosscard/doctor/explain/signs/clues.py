@@ -1,6 +1,6 @@
 """The facts around a message: whether work went on, what the host has, and how the log ends."""
 
-from crosscard.doctor.explain.signs.sign import Clue, Sign, follows, near, unless
+from crosscard.doctor.explain.signs.sign import Clue, Sign, near, preceded_by, unless
 
 _TASKS = ("broadcast", "reduce", "gather", "sync", "training", "weights")
 _LATER_STEPS = ("profile_run", "determine_available_memory", "execute_model", "training_step", "backward")
@@ -41,11 +41,11 @@ SIGNS = (
     Sign(Clue.STALL, "No available shared memory broadcast block"),
     Sign(Clue.STALL, "DUE TO TIME LIMIT"),
     Sign(Clue.STALL, "was not healthy at"),
-    Sign(Clue.SCRIPT_ERROR, "Error:", where=follows("key|type|attribute|name|division|notfound|syntax", 10)),
+    Sign(Clue.SCRIPT_ERROR, "Error:", where=preceded_by("key|type|attribute|name|division|notfound|syntax", 10)),
     Sign(
         Clue.ERROR,
         "Error",
-        where=follows("runtime|value|index|assertion|import|implemented|memory|os|ccl_|result_", 12),
+        where=preceded_by("runtime|value|index|assertion|import|implemented|memory|os|ccl_|result_", 12),
     ),
     Sign(Clue.ERROR, "Segmentation fault"),
     Sign(Clue.ERROR, "core dumped"),
@@ -64,9 +64,9 @@ SIGNS = (
     Sign(
         Clue.SEVERAL_CARDS,
         "devices",
-        where=follows(r"(?:[2-9]|(?<!least)two) (?:sycl|xpu|gpu|level-?zero|visible)?", 20),
+        where=preceded_by(r"(?:[2-9]|(?<!least)two) (?:sycl|xpu|gpu|level-?zero|visible)?", 20),
     ),
-    Sign(Clue.SEVERAL_CARDS, "gpus", where=follows(r"[2-9]|two", 3)),
+    Sign(Clue.SEVERAL_CARDS, "gpus", where=preceded_by(r"[2-9]|two", 3)),
     Sign(Clue.BATTLEMAGE, "Arc", r"(?:\(tm\))?(?:pro)?b[5-7]\d"),
     Sign(Clue.FIXED_DRIVER, "driver", r"_?version[:=]?\d\d?\." + _FIXED_BUILD),
     Sign(Clue.FIXED_DRIVER, "runtime", r"(?:(?<=compute-runtime)|(?<=computeruntime))[:=]?\d\d\." + _FIXED_BUILD),

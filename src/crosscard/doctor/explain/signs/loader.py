@@ -1,6 +1,6 @@
 """The dynamic loader's messages. They mean something only where they name one of Intel's libraries."""
 
-from crosscard.doctor.explain.signs.sign import Clue, Sign, follows, near
+from crosscard.doctor.explain.signs.sign import Clue, Sign, near, preceded_by
 
 _ONEAPI = (
     r"lib(?:sycl|ur_loader|ccl|umf|mkl_|pti|xpti|svml|imf|intlc|irng|torch_xpu|c10_xpu|torch-xpu|intel-ext-pt-gpu)"
@@ -30,22 +30,22 @@ SIGNS = (
         "runtime-lib-clash",
         ": undefined symbol:",
         "(?!ijit)",
-        where=follows(rf"(?:{_ONEAPI}|libur_adapter_level_zero|libze_|libigc|libigdgmm) {_FILE}"),
+        where=preceded_by(rf"(?:{_ONEAPI}|libur_adapter_level_zero|libze_|libigc|libigdgmm) {_FILE}"),
     ),
-    Sign("runtime-lib-clash", ": version", r"[\w.]{1,40} notfound", where=follows(_ONEAPI + _FILE)),
+    Sign("runtime-lib-clash", ": version", r"[\w.]{1,40} notfound", where=preceded_by(_ONEAPI + _FILE)),
     Sign(
         "runtime-lib-clash",
         "not found (required by",
         rf"[^)]{{0,200}}? (?:{_ONEAPI}|libze_|libur_|libigc)",
-        where=follows(r"(?:glibcxx|cxxabi)_[\d.]{1,10}"),
+        where=preceded_by(r"(?:glibcxx|cxxabi)_[\d.]{1,10}"),
         cause=_OLD_CXX,
         remedy=_NEW_CXX,
     ),
-    Sign("runtime-lib-clash", _MISSING, where=follows(_ONEAPI + _FILE), cause=_ABSENT, remedy=_MATCH),
+    Sign("runtime-lib-clash", _MISSING, where=preceded_by(_ONEAPI + _FILE), cause=_ABSENT, remedy=_MATCH),
     Sign(
         "runtime-lib-clash",
         _MISSING,
-        where=follows(r"libmpi(?:cxx|fort)?\.so\.12 | libfabric\.so\.1 | libtbb\.so\.12 | libdnnl\.so\.3"),
+        where=preceded_by(r"libmpi(?:cxx|fort)?\.so\.12 | libfabric\.so\.1 | libtbb\.so\.12 | libdnnl\.so\.3"),
         needs=Clue.INTEL,
         cause=_ABSENT,
         remedy=_MATCH,
@@ -60,7 +60,7 @@ SIGNS = (
     Sign(
         "no-device",
         _MISSING,
-        where=follows(rf"lib(?:ze_loader|ze_intel_gpu|igc|igdfcl|igdgmm) {_FILE}"),
+        where=preceded_by(rf"lib(?:ze_loader|ze_intel_gpu|igc|igdfcl|igdgmm) {_FILE}"),
         warning=True,
         remedy=_DRIVER,
     ),

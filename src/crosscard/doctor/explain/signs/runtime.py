@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from crosscard.doctor.explain import memory
 from crosscard.doctor.explain.passages import LOOKBEHIND
 from crosscard.doctor.explain.signs.kernel import BAR
-from crosscard.doctor.explain.signs.sign import Clue, Sign, follows, near, unless
+from crosscard.doctor.explain.signs.sign import Clue, Sign, near, preceded_by, unless
 
 _NODE = (
     "Join the `render` group and log in again. In Docker, pass `--device /dev/dri` and `--group-add` with that "
@@ -28,7 +28,7 @@ _WRONG_DATA = r"""(?:(?!:ok|pass).){0,120}? (?<!\D0)(?<!no)(?<!size)(?<!shape)(?
 _COPY = r"(?:-to-peer)?(?:mem)?(?:copy|copies|cpy|transfer|data|check|test|verif)"
 
 # Vulkan, ROCm and CUDA have codes of the same names.
-_INTEL_CODE = follows(r"(?:ze|ur)_result | pi", 12)
+_INTEL_CODE = preceded_by(r"(?:ze|ur)_result | pi", 12)
 _INTEL_CALL = near(r"\[ze\] | ze(?:mem|command|event|context|fence|kernel|module|device) | level[_-]?zero | l0", 160)
 
 

@@ -46,6 +46,8 @@ class Clue(Enum):
 
 
 class Sign:
+    """A phrase in a log, and the finding or clue that it stands for."""
+
     def __init__(
         self,
         meaning: str | Clue,
@@ -74,7 +76,7 @@ class Sign:
         self.pattern = re.compile(re.escape(self.phrase) + f"(?:{then})".encode(), re.VERBOSE)
 
 
-def follows(pattern: str, within: int = 200) -> Setting:
+def preceded_by(pattern: str, within: int = 200) -> Setting:
     """The message comes straight after `pattern`."""
     return _search(f"(?:{pattern})$", within, 0)
 
