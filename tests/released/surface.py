@@ -1,18 +1,17 @@
-"""What a release offers to programs. At a release, `python -m tests.released.surface > tests/released/VERSION.json`.
+"""What a release offers to programs. At a release, `python -m tests.released.surface tests/released/VERSION.json`.
 
-Run it in the environment without vLLM and TRL: that is how it learns which modules need them.
+Run it first in the environment without vLLM and TRL, to learn which modules need them, and then in the one with both.
 """
 
-import __future__
-
 import ast
+import contextlib
 import inspect
 import json
 import pkgutil
 import re
+import sys
 from importlib import import_module
 from importlib.metadata import distribution
-from importlib.util import find_spec
 from pathlib import Path
 
 import typer
@@ -21,13 +20,7 @@ import crosscard
 from crosscard.cli import app
 
 PACKAGE = Path(crosscard.__file__).parent
-DOCUMENTED = [
-    "crosscard.integrations.ray:Endpoint",
-    "crosscard.integrations.vllm:register",
-    "crosscard.integrations.vllm.extension:WorkerExtension",
-    "crosscard.sync.route:Route",
-    "crosscard.sync.target:Target",
-]
+PROTOCOLS = ("__enter__", "__exit__", "__call__", "__iter__", "__len__")
 
 
 def defined_names(path):
@@ -61,34 +54,38 @@ def missing_dependency(module):
 
 
 def parameters(function):
-    """Each as its name, its kind, and its default if it has one."""
+    """Each as its name, its kind, and its default if it has one. None if Python cannot tell."""
+    try:
+        signature = inspect.signature(function)
+    except ValueError:
+        return None
     return [
-        " ".join([each.name, each.kind.name, *([] if each.default is each.empty else [repr(each.default)])])
-        for each in inspect.signature(function).parameters.values()
+        re.sub(
+            r" at 0x\w+", "", f"{each.name} {each.kind.name}" + f" {each.default!r}" * (each.default is not each.empty)
+        )
+        for each in signature.parameters.values()
     ]
 
 
-def resolve(place):
-    """A class that lives beside vLLM's imports is built from its own source alone."""
-    module, _, name = place.partition(":")
-    if not missing_dependency(module):
-        return pkgutil.resolve_name(place)
-    tree, names = ast.parse(Path(find_spec(module).origin).read_text()), {"__name__": module}
-    tree.body = [node for node in tree.body if getattr(node, "name", None) == name]
-    exec(compile(tree, module, "exec", __future__.annotations.compiler_flag), names)
-    return names[name]
+def members(kind):
+    """The public methods and attributes of a class, with those that only its instances have."""
+    names = set()
+    for base in kind.__mro__:
+        if base.__module__.startswith("crosscard"):
+            names |= {*vars(base), *inspect.get_annotations(base)}
+            with contextlib.suppress(OSError):
+                names |= set(re.findall(r"self\.(\w+)(?=(?::[^=\n]+|, [\w., ]+)? = )", inspect.getsource(base)))
+    return sorted(name for name in names if name[0] != "_" or name in PROTOCOLS)
 
 
 def signatures(place):
-    """Those of a function, or of a class and its public members. None for a member that is not called."""
-    value = resolve(place)
-    if not inspect.isclass(value):
-        return {place: parameters(value)}
-    own = [kind for kind in value.__mro__ if kind.__module__.startswith("crosscard")]
-    names = {name for kind in own for name in vars(kind) if name[0] != "_" or name in ("__enter__", "__exit__")}
-    found = {place: None if issubclass(value, BaseException) else parameters(value)}
-    for name in sorted(names):
-        member = getattr(value, name)
+    """Those of a function, or of a class and its members. None for a member that is not called."""
+    value = pkgutil.resolve_name(place)
+    if not callable(value) or not str(getattr(value, "__module__", "")).startswith("crosscard"):
+        return {}
+    found = {place: parameters(value)}
+    for name in members(value) if inspect.isclass(value) else ():
+        member = getattr(value, name, None)
         found[f"{place}.{name}"] = parameters(member) if inspect.isroutine(member) else None
     return found
 
@@ -115,14 +112,31 @@ def entry_points():
     return sorted(f"{point.group} {point.name} {point.value}" for point in distribution("crosscard").entry_points)
 
 
+def write(path, surface):
+    """One line for each name, so that two releases can be compared by eye."""
+
+    def section(value):
+        if isinstance(value, list):
+            return json.dumps(value)
+        return "{\n" + ",\n".join(f"{json.dumps(key)}: {json.dumps(each)}" for key, each in value.items()) + "\n}"
+
+    path.write_text("{" + ",\n".join(f'"{name}": {section(value)}' for name, value in surface.items()) + "}\n")
+
+
 if __name__ == "__main__":
-    places = [*(f"crosscard:{name}" for name in crosscard.__all__), *DOCUMENTED]
+    path, offered = Path(sys.argv[1]), modules()
+    needs = {name: need for name, names in offered.items() if names and (need := missing_dependency(name))}
     surface = {
-        "modules": modules(),
-        "needs": {name: need for name, names in modules().items() if names and (need := missing_dependency(name))},
-        "signatures": {name: found for place in places for name, found in signatures(place).items()},
+        "modules": offered,
+        "needs": needs,
+        "signatures": {},
         "commands": commands(),
         "variables": variables(),
         "entry_points": entry_points(),
     }
-    print(json.dumps(surface, indent=1))
+    if path.exists():
+        surface = json.loads(path.read_text())
+    for module in sorted(offered.keys() - needs.keys()):
+        for name in offered[module]:
+            surface["signatures"] |= signatures(f"{module}:{name}")
+    write(path, surface)

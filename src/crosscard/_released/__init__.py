@@ -1,29 +1,36 @@
 """Keeps released import paths and names working after the code behind them has moved.
 
-Each table file beside this one has three dicts:
+The table files of this package have these dicts:
 
 - `MODULES`: a module that is gone, and the module that now has its names.
 - `NAMES`: for a released module, gone or not, each name that is elsewhere or was renamed, as `"module:name"`.
 - `MEMBERS`: for a class of today, as `"module:Class"`, each released attribute and its name of today.
+- `KEYWORDS`: for a released module, its functions and methods whose arguments were renamed, each with the new names.
+- `ADAPTERS`: for a released module, a function that restores what changed in more than its name.
 
-Nothing is imported until an old path is used. The project's own code uses today's paths.
+Nothing of a module that is gone is imported or wrapped until its path is used. The project's own code uses today's
+paths.
 """
 
+import inspect
 import sys
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
+from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
 
-from crosscard._released import integrations, sync
+from crosscard._released import doctor, integrations, sync
 
 MODULES = sync.MODULES | integrations.MODULES
-NAMES = sync.NAMES | integrations.NAMES
+NAMES = sync.NAMES | integrations.NAMES | doctor.NAMES
 MEMBERS = sync.MEMBERS | integrations.MEMBERS
+KEYWORDS = sync.KEYWORDS | doctor.KEYWORDS
+ADAPTERS = sync.ADAPTERS
 
-_AMENDED = {*NAMES, *(owner.partition(":")[0] for owner in MEMBERS)}
+_AMENDED = {*NAMES, *KEYWORDS, *(owner.partition(":")[0] for owner in MEMBERS)}
 
 
 def install() -> None:
@@ -45,8 +52,34 @@ def _look_up(module: str, name: str) -> Any:
     return import_module(f"{module}.{name}") if f"{module}.{name}" in MODULES else getattr(*_home(module, name))
 
 
-def _alias(name: str) -> property:
+def _alias(kind: type, name: str) -> Any:
+    if inspect.isfunction(method := getattr(kind, name, None)):
+        return wraps(method)(lambda self, *args, **kwargs: getattr(self, name)(*args, **kwargs))
     return property(lambda self: getattr(self, name), lambda self, value: setattr(self, name, value))
+
+
+def with_keywords(function: Callable[..., Any], renamed: dict[str, str]) -> Any:
+    """`function`, taking each released keyword as well as its name of today."""
+
+    @wraps(function, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not kwargs:
+            return function(*args)
+        return function(*args, **{renamed.get(name, name): value for name, value in kwargs.items()})
+
+    old, today = {new: old for old, new in renamed.items()}, inspect.signature(function)
+    parameters = [each.replace(name=old.get(each.name, each.name)) for each in today.parameters.values()]
+    vars(call)["__signature__"] = today.replace(parameters=parameters)
+    return call
+
+
+def _restore_calls(module: ModuleType) -> None:
+    for place, renamed in KEYWORDS.get(module.__name__, {}).items():
+        kind, _, name = place.rpartition(".")
+        owner = getattr(module, kind) if kind else module
+        setattr(owner, name, with_keywords(getattr(owner, name), renamed))
+    if adapter := ADAPTERS.get(module.__name__):
+        resolve_name(adapter)()
 
 
 class _GoneModule(ModuleType):
@@ -91,6 +124,7 @@ class _GoneLoader:
 
     def exec_module(self, module: ModuleType) -> None:
         import_module(MODULES[module.__name__])  # a missing dependency fails the import, as it did
+        _restore_calls(module)
 
 
 class _AmendingLoader:
@@ -110,7 +144,8 @@ class _AmendingLoader:
             home, _, kind = owner.partition(":")
             if home == module.__name__:
                 for old, new in members.items():
-                    setattr(getattr(module, kind), old, _alias(new))
+                    setattr(getattr(module, kind), old, _alias(getattr(module, kind), new))
+        _restore_calls(module)
 
 
 class _Finder:

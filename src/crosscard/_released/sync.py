@@ -48,10 +48,11 @@ MODULES: dict[str, str] = {
 }
 
 NAMES: dict[str, dict[str, str]] = {
-    "crosscard.sync.codec.base": {"Job": "crosscard._released.sync_adapters:job"},
     "crosscard.sync.device": {"Mark": "crosscard.sync.device:Event"},
     "crosscard.sync.endpoint": {"Endpoint": "crosscard.sync.side:Side"},
     "crosscard.sync.messages": {
+        "Admit": "crosscard._released.messages:Admit",
+        "Hello": "crosscard._released.messages:Hello",
         "Seat": "crosscard.sync.control.messages:Location",
         "Transport": "crosscard.sync.control.messages:TransportName",
     },
@@ -85,4 +86,20 @@ MEMBERS: dict[str, dict[str, str]] = {
     },
     "crosscard.sync.sender.peers:Peers": {"holdup": "late_receiver_error"},
     "crosscard.sync.sender.source:Source": {"follows": "only_gathers"},
+}
+
+_MARK = {"mark": "event"}
+
+KEYWORDS: dict[str, dict[str, dict[str, str]]] = {
+    "crosscard.sync.codec.base": {"Sink.wait": _MARK},
+    "crosscard.sync.codec.recorder": {"Recorder.wait": _MARK},
+    "crosscard.sync.device": {"Device.follow": _MARK, "reached": _MARK},
+    "crosscard.sync.inlet": {"Inlet.wait": _MARK},
+    "crosscard.sync.outlet": {"Outlet.wait": _MARK},
+}
+
+ADAPTERS: dict[str, str] = {
+    "crosscard.sync.codec.base": "crosscard._released.sync_adapters:restore_job",
+    "crosscard.sync.outlet": "crosscard._released.sync_adapters:restore_peer",
+    "crosscard.sync.publisher": "crosscard._released.sync_adapters:restore_publish",
 }

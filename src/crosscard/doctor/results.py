@@ -9,6 +9,7 @@ from crosscard.doctor.findings import Finding
 from crosscard.doctor.probes import STAYED_DENSE
 
 FORMAT = 1
+"""Rises when a field goes or changes its meaning. New fields, probes and findings leave it as it is."""
 
 Name = Literal["allocate", "host-ram", "peer-copy", "free-memory", "broadcast", "sync"]
 Status = Literal["pass", "fail", "error", "hang", "crash", "skip"]
@@ -20,7 +21,8 @@ VLLM = "vllm"
 class Probe(msgspec.Struct, frozen=True):
     """One experiment. `fail` is a wrong result, and `error` a call that refused."""
 
-    name: Name
+    name: str
+    """A `Name`, or one that a later release has added."""
     layer: str
     """`level-zero`, `torch` or `vllm`; for a broadcast or a sync, the transport."""
     cards: tuple[str, ...]
