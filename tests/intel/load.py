@@ -1,4 +1,4 @@
-"""Has Intel's driver load the machine code that variants.py left in a folder, and prints each kernel's spill."""
+"""Has Intel's driver load the machine code that variants.py left in a folder, and prints what it says of each."""
 
 import json
 import sys
@@ -10,6 +10,7 @@ from crosscard.cards import ze_types as ze
 from crosscard.doctor.probes.level_zero import _Context
 
 _NATIVE = 1
+_TOO_MANY = 4096  # A driver that takes this group checks none.
 
 
 class ze_module_desc_t(ze.Tagged):
@@ -27,16 +28,24 @@ class ze_kernel_properties_t(ze.Tagged):
     _fields_ = (("otherSizes", c_uint32 * 10), ("spillMemSize", c_uint32), ("uuid", c_uint8 * 32))
 
 
+def takes(kernel, threads):
+    try:
+        api.call("zeKernelSetGroupSize", kernel, threads, 1, 1)
+    except level_zero.LevelZeroError:
+        return False
+    return True
+
+
 level_zero.step = lambda *_: None  # There is no parent to tell.
 context = _Context([level_zero.list_devices()[0]["uuid"]])
-api, spills = context.api, {}
+api, loaded = context.api, {}
 for path in Path(sys.argv[1]).glob("*.bin"):
     name, threads, _ = path.stem.split("-")
     code, module, properties = path.read_bytes(), c_void_p(), ze_kernel_properties_t()
     description = ze_module_desc_t(format=_NATIVE, inputSize=len(code), pInputModule=code)
     api.call("zeModuleCreate", context.handle, context.devices[0], byref(description), byref(module), None)
     kernel = api.create("zeKernelCreate", module, byref(ze_kernel_desc_t(pKernelName=name.encode())))
-    api.call("zeKernelSetGroupSize", kernel, int(threads), 1, 1)
     api.call("zeKernelGetProperties", kernel, byref(properties))
-    spills[path.stem] = properties.spillMemSize
-print(json.dumps(spills))
+    sizes = [size for size in (int(threads), _TOO_MANY) if takes(kernel, size)]
+    loaded[path.stem] = {"group_sizes": sizes, "spill": properties.spillMemSize}
+print(json.dumps(loaded))

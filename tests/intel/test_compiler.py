@@ -51,7 +51,9 @@ def test_the_driver_loads_every_variant_at_its_group_size(built, target):
     folder, variants = built[target]
     done = hosts.python("-m", "tests.intel.load", folder, env=hosts.host(CARDS[target]))
     assert done.returncode == 0, done.stderr
-    assert sorted(map(bool, json.loads(done.stdout).values())) == sorted(bool(each["spill"]) for each in variants)
+    loaded = {name: (each["group_sizes"], bool(each["spill"])) for name, each in json.loads(done.stdout).items()}
+    assert len(loaded) == len(variants) > 0
+    assert loaded == {each["binary"]: ([each["threads"]], bool(each["spill"])) for each in variants}
 
 
 def test_a_spill_would_be_seen(tmp_path):

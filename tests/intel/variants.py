@@ -79,8 +79,10 @@ def main(target, folder, *flags):
         for number, kernel in enumerate(function.device_caches[0][0].values()):
             constants = {function.arg_names[at]: str(value) for (at,), value in kernel.src.constants.items()}
             warps = kernel.metadata.num_warps
-            binary = Path(folder, f"{name}-{warps * kernel.metadata.threads_per_warp}-{number}.bin").resolve()
-            print(json.dumps({"kernel": name, **constants, "warps": warps, **build(kernel, target, binary)}))
+            threads = warps * kernel.metadata.threads_per_warp
+            binary = Path(folder, f"{name}-{threads}-{number}.bin").resolve()
+            sizes = {"warps": warps, "threads": threads, "binary": binary.stem}
+            print(json.dumps({"kernel": name, **constants, **sizes, **build(kernel, target, binary)}))
 
 
 if __name__ == "__main__":

@@ -185,7 +185,9 @@ def test_a_port_is_busy_while_another_runs_server_is_still_loading(start):
     port = free_port()
     loading = start("--server", python("import time; time.sleep(600)", "--port", port))
     wait_until(lambda: "waiting for server" in loading.err)
-    assert job(start, port=port).finish() == 2
+    second = job(start, port=port)
+    assert (second.finish(), second.out) == (2, "")
+    assert f"Port {port} on 127.0.0.1 is in use" in second.err
 
 
 @pytest.mark.parametrize(

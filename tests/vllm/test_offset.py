@@ -113,16 +113,13 @@ assert envs.compile_factors()[{OFFSET!r}] == 1
 @real_vllm
 def test_a_vllm_whose_worker_has_changed_does_not_start_on_the_wrong_card():
     prelude = """
-import pytest
 from vllm.v1.worker import xpu_worker
-from crosscard import UsageError
-from crosscard.integrations.vllm import register
-worker = vars(xpu_worker).pop("XPUWorker")
-with pytest.raises(UsageError, match="'device-offset'.* is missing.*XPUWorker"):
-    register()
-xpu_worker.XPUWorker = worker
+xpu_worker.Renamed = vars(xpu_worker).pop("XPUWorker")
 """
-    assert start_workers({OFFSET: "1"}, prelude=prelude) == [placed(0)]
+    renamed = {"prelude": prelude, "worker_cls": "vllm.v1.worker.xpu_worker.Renamed"}
+    assert start_workers({}, **renamed) == [placed(0)]  # where it would go, unpatched
+    with pytest.raises(AssertionError, match=r"UsageError: The patch 'device-offset'.* is missing.*XPUWorker"):
+        start_workers({OFFSET: "1"}, **renamed)  # it fails before there is a worker
 
 
 def test_nothing_is_imported_or_hooked_when_the_variables_are_unset():

@@ -36,9 +36,11 @@ def test_unset_changes_nothing():
 
 
 @pytest.mark.parametrize("cards", ["1", "1,1"])
-def test_too_few_cards_are_refused_before_anything_spawns(cards):
-    error = spawn({MASK: "1", MASKS: cards}, tensor_parallel_size=2)["error"]
-    assert error.startswith(f"UsageError: {MASKS}={cards} names 1 card(s), and the server needs at least 2")
+@pytest.mark.parametrize("size", ["tensor_parallel_size", "data_parallel_size"])  # the first engine has its card
+def test_too_few_cards_are_refused_before_anything_spawns(cards, size):
+    refused = spawn({MASK: "1", MASKS: cards}, **{size: 2})
+    assert refused["started"] == 0
+    assert refused["error"].startswith(f"UsageError: {MASKS}={cards} names 1 card(s), and the server needs at least 2")
 
 
 @pytest.mark.parametrize(("env", "count"), [({MASKS: "1"}, 4), ({MASKS: "9", MASK: "9"}, 0)])

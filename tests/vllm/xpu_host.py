@@ -200,12 +200,20 @@ def _init_device(config, engine, rank, stores, env):
 
 
 def _spawn(env, arguments):
+    try:
+        return _spawn_engines(env, arguments)
+    except Exception as error:
+        started = len(multiprocessing.active_children()) + len(list(Path(os.environ["REPORTS"]).iterdir()))
+        return {"error": f"{type(error).__name__}: {error}", "traceback": traceback.format_exc(), "started": started}
+
+
+def _spawn_engines(env, arguments):
     from vllm.v1.engine import core, utils
 
     os.environ.update(env)
+    os.environ["REPORTS"] = os.path.abspath(tempfile.mkdtemp(dir="."))
     config = _config(arguments)
     copyreg.pickle(type(config), lambda _: (dict, ()))  # the children only report, and need not import vLLM
-    os.environ["REPORTS"] = os.path.abspath(tempfile.mkdtemp(dir="."))
     core.EngineCoreProc.run_engine_core = staticmethod(report_masks)
     manager = _call(
         utils.CoreEngineProcManager,
