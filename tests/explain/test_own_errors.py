@@ -14,9 +14,10 @@ from crosscard.doctor.catalogue import CATALOGUE
 from crosscard.doctor.explain import explain_lines
 from crosscard.doctor.explain.passages import flatten
 from crosscard.doctor.explain.signs import own
+from crosscard.integrations import patching
 from crosscard.serving import refusals
 from crosscard.sync.format.manifest import TensorSpec
-from tests.explain.lines import ids
+from tests.explain.lines import STEP, ids
 
 ERRORS = {name: value for name, value in vars(errors).items() if isinstance(value, type)}
 SOURCE = Path(crosscard.__file__).parent
@@ -49,6 +50,52 @@ def test_each_error_that_is_raised_gives_one_finding(nodes):
     raised = [ERRORS[call.func.id](text_of(call.args[0])) for call in calls if call.args]
     assert len(raised) > 100
     assert [error for error in raised if len(ids(shown(error))) != 1] == []
+
+
+@pytest.mark.parametrize(
+    ("error", "words", "id", "cause"),
+    [
+        ("DeadlineError", "did not pause within", "sync-failed", "did not pause"),
+        ("DeadlineError", "of min_servers=", "sync-failed", "Fewer servers"),
+        ("PeerLostError", "of min_servers=", "sync-failed", "Fewer servers"),
+        ("PeerLostError", "find no trainer", "sync-failed", "did not reach"),
+        ("ProtocolError", "gave no log-probabilities", "sync-failed", "reply"),
+        ("ResourceError", "out of file descriptors", "sync-failed", "files and sockets"),
+        ("UsageError", "min_servers is", "bad-usage", "argument"),
+        ("UsageError", "a NaN or an infinity in", "weights-not-finite", "diverged"),
+        ("UsageError", "freed or shrunk", "bad-usage", "offloaded"),
+        ("UsageError", "Use a release that crosscard supports", "patch-missing", "lacks"),
+        ("MismatchError", "would compute another policy", "sync-policy-mismatch", "configs"),
+        ("MismatchError", "does not run the trainer's policy:", "sync-policy-mismatch", "configs"),
+        ("MismatchError", "and the server ties them.", "sync-policy-mismatch", "tied"),
+        ("MismatchError", "The server computes with", "sync-policy-mismatch", "copy"),
+        ("MismatchError", "No tensor from the trainer feeds", "sync-name-mismatch", "did not send"),
+    ],
+)
+def test_a_message_gets_its_own_cause_rather_than_that_of_its_class(nodes, error, words, id, cause):
+    texts = [text for node in nodes if isinstance(node, ast.JoinedStr) and words in (text := text_of(node))]
+    assert texts
+    for text in texts:
+        (found,) = explain_lines([shown(ERRORS[error](text)), "RuntimeError: the trainer ended\n"])
+        assert (found.id, cause in found.cause) == (id, True), text
+
+
+def test_too_few_servers_is_the_cause_whatever_the_last_one_said():
+    said = "Only 1 of min_servers=2 answer. Waited 9 s for the server. Check that it is running, or raise `timeout`."
+    (found,) = explain_lines([shown(errors.DeadlineError(said))])
+    assert "Fewer servers" in found.cause
+
+
+def test_a_plugin_that_was_not_loaded_is_not_blamed_on_the_release():
+    refusal = patching.refusal({"drain": f"{patching.MISSING} (crosscard's plugin was not loaded: check VLLM_PLUGINS)"})
+    (found,) = explain_lines([shown(errors.UsageError(refusal))])
+    assert (found.id, "VLLM_PLUGINS" in found.remedy) == ("patch-missing", True)
+
+
+def test_a_warning_of_another_policy_does_not_hide_what_ended_the_run():
+    warning = "The server at http://127.0.0.1:8000 has the weights, but does not run the trainer's policy: their\n"
+    assert ids(warning) == ["sync-policy-mismatch"]
+    assert ids(warning + STEP + shown(errors.DeadlineError("A new message."))) == ["sync-failed"]
 
 
 @pytest.mark.parametrize("name", ERRORS)

@@ -70,8 +70,9 @@ CATALOGUE = {
         "compute runtime 26.22.38646.4 or later.",
     ),
     "false-zero-free": Entry(
-        "vLLM read no free memory at all at start-up. Its XPU memory query can return 0 for an idle card in a masked "
-        "process, as seen with compute runtime 26.05. A card that really is full prints the same.",
+        "vLLM read no free memory at all at start-up. On XPU it asks Level Zero's extension for usable memory, which "
+        "older drivers, such as compute runtime 26.05, leave at 0 for an idle card. That was reported under a mask, "
+        "but may not depend on one. A card that really is full prints the same.",
         "Compare with `crosscard devices`. If the card is idle, move to compute runtime 26.18 or later, or to a vLLM "
         "that falls back on torch's figure. If it is full, find what holds it with `xpu-smi ps`, and stop that.",
     ),
@@ -200,13 +201,27 @@ CATALOGUE = {
         "sharded weights and dequantise 4-bit ones before sending. With `crosscard.enable_trl()` and `crosscard run`, "
         "the error names the tensor and both shapes.",
     ),
+    "sync-policy-mismatch": Entry(
+        "Even with equal weights, the server would not compute the trainer's policy. Their configs or tied weights "
+        "differ, the trainer computes with something that is not sent, or the server keeps a copy of old weights.",
+        "The evidence names the difference, or where to look. Once it is gone, `sync.check(model)` measures the gap. "
+        "If you find no difference, attach `crosscard doctor --report report.md` to a crosscard bug report.",
+    ),
+    "weights-not-finite": Entry(
+        "A weight is a NaN or an infinity in the server's dtype, so the version was refused. The training has "
+        "diverged, or a value is too large for float16.",
+        "Look at the loss and the gradient norm, and resume from an earlier checkpoint. If the trainer's values are "
+        "finite, serve in bfloat16. A faulty copy between cards can also spoil a gradient: `crosscard doctor` tests "
+        "those.",
+    ),
     "patch-missing": Entry(
-        "This release of vLLM or TRL lacks something that crosscard patches, and that a safe sync rests on.",
+        "This release of vLLM or TRL lacks something that crosscard patches, and that a safe sync or the choice of a "
+        "card rests on.",
         "Install a release in the range that the evidence gives, or upgrade crosscard, and run `crosscard doctor` "
         "again.",
     ),
     "bad-usage": Entry(
-        "crosscard refused an argument, a variable or the way the server was started.",
+        "crosscard refused an argument, a variable, or the way the server was started or is being used.",
         "The evidence names the value and the fix. `crosscard run --dry-run` shows a set-up that fits the host.",
     ),
     "sync-failed": Entry(
