@@ -24,6 +24,7 @@ FLAGS = ("--dtype", "bfloat16", "--skip-tokenizer-init")
 EXTENSION = ("--worker-extension-cls", "tests.vllm.probe.ProbedExtension")
 FEW_BLOCKS = ("--block-size", "32", "--num-gpu-blocks-override", "9")
 ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}  # the worker is in the engine's, as on one card
+UNCHECKED = {"delta": True, "check": None}  # on the CPU, any request ends a pipeline
 TOKENS = list(range(3, 35))
 
 
@@ -55,7 +56,7 @@ def backwards(weights):
 
 
 def test_ten_deltas_equal_a_fresh_load_on_both(servers, path, tmp_path):
-    with VLLMSync([server.url for server in servers], address=servers[0].address, delta=True) as sync:
+    with VLLMSync([server.url for server in servers], address=servers[0].address, **UNCHECKED) as sync:
         assert_exact_after_ten_deltas(sync, models.load(path), servers, tmp_path)
 
 
@@ -113,7 +114,9 @@ def test_a_request_goes_on_through_a_sync_and_leaves_nothing_stale_in_the_prefix
 def test_with_min_servers_a_frozen_server_is_left_out_and_catches_up(servers, path, tmp_path):
     (extended, pipeline), model = servers, models.load(path)
     steps, engine = models.training_steps(model, 1e-4), pipeline.process("EngineCore")
-    with VLLMSync([extended.url, pipeline.url], address=extended.address, delta=True, min_servers=1, timeout=8) as sync:
+    with VLLMSync(
+        [extended.url, pipeline.url], address=extended.address, min_servers=1, timeout=8, **UNCHECKED
+    ) as sync:
         sync.send(model)
         engine.suspend()
         try:
@@ -150,7 +153,7 @@ def test_a_server_joins_late_and_another_is_restarted(servers, path, tmp_path):
     extended, pipeline = servers
     model = models.load(path)
     steps = models.training_steps(model, 1e-4)
-    with VLLMSync(pipeline.url, address=pipeline.address, delta=True) as sync:
+    with VLLMSync(pipeline.url, address=pipeline.address, **UNCHECKED) as sync:
         assert len(sync.send(model).paths) == 2
         sync.add_server(extended.url)
         next(steps)
