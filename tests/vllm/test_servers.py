@@ -184,7 +184,9 @@ def test_every_worker_says_which_patches_applied(servers):
         for status in server.rpc("crosscard_status"):
             needed = {name: state for name, state in status["patches"].items() if state != "not needed"}
             assert (
-                needed == dict.fromkeys(["commit", "drain", "resume-guard", "rpc-guard", "sleep"], "applied") | backend
+                needed
+                == dict.fromkeys(["commit", "drain", "loaded", "resume-guard", "rpc-guard", "sleep"], "applied")
+                | backend
             )
 
 

@@ -67,12 +67,13 @@ def _adapt_modules() -> None:
     """Adapt the TRL modules imported so far. TRL loads each trainer's lazily, but always before it is made."""
     from trl import import_utils
 
+    is_installed = import_utils.is_vllm_available
     for name, module in list(sys.modules.items()):
         if not name.startswith("trl.") or name == "trl.import_utils":
             continue
         members = vars(module)
-        if members.get("is_vllm_available") is import_utils.is_vllm_available:
-            members["is_vllm_available"] = _served_elsewhere(import_utils.is_vllm_available, name)
+        if "is_vllm_available" in members and members["is_vllm_available"] is is_installed:
+            members["is_vllm_available"] = _served_elsewhere(is_installed, name)
             # Online DPO keeps its settings in these even in server mode, and only reads them back.
             members.setdefault("SamplingParams", SimpleNamespace)
             members.setdefault("StructuredOutputsParams", SimpleNamespace)

@@ -80,7 +80,9 @@ class _Commit:
         if draining is None:
             self._finish(None)
         else:
-            draining.add_done_callback(self._finish)
+            # The engine reports a drain just before it sleeps on its queue, and would not notice a resume made there.
+            finish = functools.partial(self._finish, draining)
+            draining.add_done_callback(lambda _: core.input_queue.put_nowait((_Commit, finish)))
 
     def _finish(self, draining: Future[None] | None) -> None:
         core, drained = self._core, time.perf_counter()
