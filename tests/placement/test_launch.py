@@ -36,6 +36,12 @@ def test_a_failed_role_gives_its_status_and_is_explained(start):
     assert run.err.count("failed with status") == 1
 
 
+def test_a_failure_with_no_finding_gives_its_layer_and_next_probe(start):
+    run = start("--trainer", python("print('RuntimeError: oneCCL: failed to start worker'); raise SystemExit(7)"))
+    assert run.finish() == 7
+    assert "  Layer: oneCCL\n  | RuntimeError: oneCCL: failed to start worker\n  Next: " in run.err
+
+
 @pytest.mark.parametrize(
     ("server", "status", "message"),
     [

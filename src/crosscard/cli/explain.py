@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from crosscard.cli.output import print_findings
+from crosscard.cli.output import print_findings, print_unexplained
 from crosscard.errors import UsageError
 from crosscard.text import printable
 
@@ -30,10 +30,8 @@ def explain(
         print(json.dumps(msgspec.to_builtins(explanation), indent=2))
     elif explanation.findings:
         print_findings(explanation.findings)
-    elif failure := explanation.unexplained:
-        error = printable(failure.error).encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding)
-        print(f"No known failure in this log, but there is an error.\n  Layer: {failure.layer}\n  | {error}")
-        print(f"  Next: {failure.probe}")
+    elif explanation.unexplained:
+        print_unexplained(explanation.unexplained, sys.stdout)
     else:
         print("No known failure in this log. `crosscard doctor` tests the host itself.")
 

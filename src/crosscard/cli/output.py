@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 from crosscard.text import printable
 
 if TYPE_CHECKING:
+    from crosscard.doctor.explain import Unexplained
     from crosscard.doctor.findings import Finding
 
 
@@ -25,3 +26,9 @@ def print_findings(findings: Iterable[Finding], stderr: bool = False) -> None:
             for line in shown.splitlines():
                 console.print(Text(f"  | {line}", style="dim"))
         console.print(Text.assemble(("  Remedy: ", "bold"), printable(found.remedy)), end="\n\n")
+
+
+def print_unexplained(failure: Unexplained, file: TextIO) -> None:
+    error = printable(failure.error).encode(file.encoding, "backslashreplace").decode(file.encoding)
+    print(f"No known failure in this log, but there is an error.\n  Layer: {failure.layer}\n  | {error}", file=file)
+    print(f"  Next: {failure.probe}", file=file)

@@ -15,7 +15,7 @@ from typing import IO, TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from crosscard.cli.output import print_findings
+from crosscard.cli.output import print_findings, print_unexplained
 from crosscard.errors import UsageError
 from crosscard.placement.names import Device, Layout, Transport
 from crosscard.text import printable
@@ -127,13 +127,16 @@ def run(
     with nullcontext() if log is None else _open_log(log) as file:
         outcome = launch(planned, host.environ, deadlines, View(quiet, file))
     if outcome.last_output:
-        from crosscard.doctor.explain import explain_lines
+        from crosscard.doctor.explain import explain_logs
 
+        explanation = explain_logs({"": outcome.last_output})
         with (
             io.TextIOWrapper(Stream(2, 10), sys.stderr.encoding, "backslashreplace") as errors,
             redirect_stderr(errors),
         ):
-            print_findings(explain_lines(outcome.last_output), stderr=True)
+            print_findings(explanation.findings, stderr=True)
+            if explanation.unexplained:
+                print_unexplained(explanation.unexplained, errors)
     raise typer.Exit(outcome.status)
 
 
