@@ -72,6 +72,21 @@ def test_a_server_with_one_worker_takes_a_version_with_no_request(servers, path)
     assert "HTTP/1.1" in server.log[seen:]  # so a request would have shown
 
 
+def test_a_refusal_keeps_its_class_on_its_way_from_the_engine(servers, path):
+    server, weights = servers[0], models.load(path).state_dict()
+    with VLLMSync(server.url, address=server.address) as sync:
+        sync.send(weights)
+        server.post("/sleep?level=1")
+        try:
+            with pytest.raises(UsageError, match="asleep") as refusal:
+                sync.send(weights)
+            assert not refusal.value.weights_touched
+        finally:
+            server.post("/wake_up")
+        sync.send(weights)
+    assert not server.paused
+
+
 def test_an_http_caller_cannot_use_vllms_own_loading_methods(servers, path):
     for server in servers:
         assert_refuses_to_load_from_elsewhere(server, path)

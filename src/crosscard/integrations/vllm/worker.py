@@ -9,7 +9,7 @@ import msgspec
 import torch
 import vllm
 
-from crosscard.errors import CrosscardError, UsageError
+from crosscard.errors import UsageError
 from crosscard.integrations import patching
 from crosscard.integrations.vllm.control import CONTROL_VERSION, Status
 from crosscard.integrations.vllm.loaders import loader_for
@@ -17,6 +17,7 @@ from crosscard.integrations.vllm.opt_in import uses_backend
 from crosscard.integrations.vllm.patches import commit
 from crosscard.integrations.vllm.served import describe
 from crosscard.integrations.vllm.target import VLLMTarget
+from crosscard.serving.control import reported_error
 from crosscard.serving.policy.served import ServedModel
 from crosscard.serving.worker import WorkerReceiver
 from crosscard.sync.control.messages import Resumed
@@ -101,7 +102,7 @@ class VLLMReceiver(WorkerReceiver):
             if error := done.exception():
                 request.answer(error)
             elif (status := done.result()[0])["error"]:
-                request.answer(CrosscardError(status["error"][1]))
+                request.answer(reported_error("The worker", *status["error"]))
             else:
                 request.answer(Resumed(status["pause_seconds"], status["drain_seconds"], status["fallback"]))
 
