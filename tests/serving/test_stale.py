@@ -1,6 +1,7 @@
 """Servers that keep copies of their weights, or whose tensors are replaced between syncs."""
 
 import copy
+from collections import UserDict
 from functools import cached_property
 
 import pytest
@@ -104,6 +105,18 @@ def test_under_graphs_a_copy_is_refused_before_any_write(serve):
     with pytest.raises(MismatchError, match=r"'norm\._w'.*without graphs") as refusal:
         sync.send(Toy())
     assert not refusal.value.weights_touched
+    assert server.runs(model)
+
+
+def test_what_a_forward_pass_keeps_of_its_inputs_is_not_taken_for_a_copy(serve):
+    served = Toy()
+    served.mix.by_grid = UserDict()  # as Qwen's vision towers have
+    server, sync = serve(served, check=None)
+    server.target.has_graphs, model = True, Toy()
+    with torch.inference_mode():
+        served.mix.by_grid[16, 16] = torch.zeros(16, 16)
+        served.mix.positions, served.mix.angles = torch.arange(256), torch.zeros(256, 2)
+    sync.send(model)
     assert server.runs(model)
 
 

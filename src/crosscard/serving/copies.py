@@ -1,6 +1,6 @@
 """Copies of the weights that a model keeps for its kernels, and that neither a route nor a load renews."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import combinations_with_replacement
 from operator import is_
@@ -154,6 +154,8 @@ class Lookalikes:
 
 
 def _tables_in(value: object, path: str, depth: int, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping) and not isinstance(value, dict):  # a cache whose own records must stay in step
+        return
     table = value if type(value) is list or isinstance(value, dict) else getattr(value, "__dict__", None)
     if not isinstance(table, dict | list) or id(table) in seen:
         return
@@ -185,7 +187,11 @@ def _put_back(table: _Table) -> None:
 
 
 def _has_size_of_weights(tensor: torch.Tensor, module: torch.nn.Module) -> bool:
-    sizes = {each.numel() for each in module.parameters() if 0 < each.numel() <= tensor.numel()}
+    """Whether `tensor` could be one parameter in any shape, or the rows of a few, perhaps transposed."""
+    if not tensor.numel() or not (tensor.is_floating_point() or tensor.element_size() == 1):  # positions, say
+        return False
+    rows = (tensor.shape[1:], tensor.shape[:-1])
+    sizes = {each.numel() for each in module.parameters() if each.shape[1:] in rows or each.numel() == tensor.numel()}
     joined = (combinations_with_replacement(sizes, count) for count in range(1, _FUSED + 1))
     return any(sum(parts) == tensor.numel() for choices in joined for parts in choices)
 
