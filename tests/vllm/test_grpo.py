@@ -36,6 +36,10 @@ def run_grpo(folder, model, steps, server_flags, run_flags, **variables):
 
 @pytest.mark.gpu
 def test_twenty_steps_of_a_1_5b_model_with_both_roles_on_one_card(tmp_path):
+    pytest.importorskip("vllm")
+    pytest.importorskip("trl")
+    if torch.get_device_module().mem_get_info()[0] < 40e9:
+        pytest.skip("needs 40 GB free")
     with torch.device(torch.accelerator.current_accelerator()):
         model = models.save_tiny("qwen", tmp_path / "model", tokenizer=True, **models.QWEN_1_5B)
     torch.accelerator.empty_cache()

@@ -37,6 +37,7 @@ class Job:
 
 @pytest.fixture(autouse=True)
 def free_card(monkeypatch):
+    pytest.importorskip("vllm")
     monkeypatch.delenv("CROSSCARD_ADDRESS", raising=False)
     yield
     torch.accelerator.empty_cache()
@@ -57,6 +58,8 @@ def assert_ten_deltas_equal_a_restart(job):
 
 
 def test_a_1_5b_model(tmp_path):
+    if torch.get_device_module().mem_get_info()[0] < 24e9:
+        pytest.skip("needs 24 GB free")
     assert_ten_deltas_equal_a_restart(Job(tmp_path, "qwen", **models.QWEN_1_5B))
 
 

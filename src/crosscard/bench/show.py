@@ -46,8 +46,8 @@ def new_table(label: str, *figures: str) -> Table:
 def print_stages(console: Console, reports: Mapping[str, Report | None]) -> None:
     grid = Table.grid(padding=(0, 2))
     for key, report in reports.items():
-        if report:  # a no-break space keeps each figure beside its name
-            stages = (f"{name}\N{NO-BREAK SPACE}{milliseconds(seconds)}" for name, seconds in report.stages.items())
+        if report:
+            stages = (f"{name}={milliseconds(seconds)}" for name, seconds in report.stages.items())
             grid.add_row(key, ", ".join(stages))
     if grid.rows:
         console.print("\nStages in ms (the sender's overlap the receiver's):", grid)
