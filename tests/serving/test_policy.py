@@ -258,3 +258,15 @@ def test_preserved_parameters_are_neither_sent_nor_overwritten(form, serve):
         assert (report.mode, report.dense_bytes) == (mode, size)
         assert torch.equal(server.model.embed.weight, kept)
         assert torch.equal(server.model.mix.bias, weights["mix.bias"])
+
+
+def test_a_buffer_may_be_infinite_and_a_parameter_may_not(serve):
+    model = Toy()
+    server, sync = serve(Toy(), check=None)
+    for value in (float("inf"), float("-inf")):  # dense, and then as a change
+        model.shift[0] = value
+        sync.send(model)
+        assert server.model.shift[0] == value
+    model.mix.bias.data[0] = float("inf")
+    with pytest.raises(UsageError, match=r"^'mix\.bias' holds a NaN"):
+        sync.send(model)

@@ -116,7 +116,9 @@ class Server(servers.Server):
     def prepare(self, request, timeout):
         super().prepare(request, timeout)
         noise, target = torch.finfo(next(self.model.parameters()).dtype).eps / 2, self.target
-        return ServedModel(settings_of(self.model.config), noise, target.ties_output_layer(), target.ties, target.spare)
+        return ServedModel(
+            settings_of(self.model.config), noise, target.ties_output_layer(), target.ties, target.spare, target.buffers
+        )
 
     def score(self, tokens):
         self.calls.append("score")

@@ -178,7 +178,9 @@ class ServerSync(ABC, Generic[Control]):
             sender = self._connect(source, specs)
             connecting = time.perf_counter() - started
             narrowed, wanted = self._policy.narrow(source, specs)
-            rollout = ServerRollout(self._replicas.present, self._pause, self._replicas.spare, self._timeout)
+            rollout = ServerRollout(
+                self._replicas.present, self._pause, self._replicas.spare, self._timeout, self._policy.buffers
+            )
             finish = sender.capture(narrowed, wanted, number, rollout)
         except BaseException as error:
             self._fail(error, rollout)

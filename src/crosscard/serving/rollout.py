@@ -19,9 +19,15 @@ class ServerRollout:
     """The `Rollout` of `servers`, by replica. Up to `spare` of them may be left out."""
 
     def __init__(
-        self, servers: Mapping[Hashable, ServerControl], pause: PauseMode | None, spare: int, timeout: float
+        self,
+        servers: Mapping[Hashable, ServerControl],
+        pause: PauseMode | None,
+        spare: int,
+        timeout: float,
+        buffers: Collection[str],
     ) -> None:
         self._servers, self._spare, self._timeout = servers, spare, timeout
+        self.buffers = buffers
         self._modes = {replica: pause for replica, server in servers.items() if pause and server.commits_by_socket}
         self._cues = {replica: Cue() for replica in servers if replica not in self._modes}
         self._failed: dict[Hashable, tuple[CrosscardError, float]] = {}

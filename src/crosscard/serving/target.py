@@ -74,6 +74,12 @@ class ModelTarget(Target):
         """The accepted tensors that the trainer should leave out of its next manifest."""
         return (*self._fit.preserved, *(spec.name for spec in self._fit.unused))
 
+    @property
+    def buffers(self) -> tuple[str, ...]:
+        """The accepted tensors that go to buffers."""
+        held = dict(self._model.named_buffers(remove_duplicate=False))
+        return tuple({copy.name: None for copy in self._fit.trace.copies if copy.parameter in held})
+
     def ties_output_layer(self, headless: bool = False) -> bool:
         """Whether the output layer is the embedding. `headless` is the answer where this worker holds no such layer."""
         live = live_tensors(self._model)

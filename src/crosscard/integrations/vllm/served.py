@@ -19,6 +19,7 @@ def describe(config: Any, target: ModelTarget) -> ServedModel:
         tied=target.ties_output_layer(bool(getattr(config.model_config.hf_text_config, "tie_word_embeddings", False))),
         ties=target.ties,
         spare=target.spare,
+        buffers=target.buffers,
     )
 
 

@@ -39,6 +39,7 @@ class PolicyGuard:
         """Whether the check may run `model`."""
         self.noise = 0.0
         """The coarsest server's, as `ServedModel` has it."""
+        self.buffers: frozenset[str] = frozenset()
         self._syncs = 0
         self._spare: frozenset[str] = frozenset()
         self._ties: ties.Ties = ()
@@ -55,6 +56,7 @@ class PolicyGuard:
             if not check.is_sharded_model(self.model):  # whose ranks must count alike, and learn only of failures
                 self._syncs = 0
         self.noise = max(each.noise for each in models)
+        self.buffers = frozenset(name for each in models for name in each.buffers)
         self._ties = sorted({pair for each in models for pair in each.ties})
         self._spare = frozenset.intersection(*(frozenset(each.spare) for each in models))
         self._narrowed = (None, [], ())

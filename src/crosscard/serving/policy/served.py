@@ -19,6 +19,8 @@ class ServedModel(msgspec.Struct, frozen=True):
     """Pairs of the trainer's tensors that it holds as one."""
     spare: tuple[str, ...] = ()
     """The trainer's tensors that it does without: it preserves its own, or runs no tower for them."""
+    buffers: tuple[str, ...] = ()
+    """The trainer's tensors that it holds as buffers, which may be infinite, as masks and bounds are."""
 
 
 def merged(workers: Sequence[ServedModel | None]) -> ServedModel | None:
@@ -31,4 +33,5 @@ def merged(workers: Sequence[ServedModel | None]) -> ServedModel | None:
         tied=any(part.tied for part in parts),
         ties=tuple(sorted({pair for part in parts for pair in part.ties})),
         spare=tuple(sorted({name for part in parts for name in part.spare})),
+        buffers=tuple(sorted({name for part in parts for name in part.buffers})),
     )

@@ -74,9 +74,9 @@ class Publisher:
             tally = self._encoder.encode_resident(source.resident, source.survey, self._outlet, job)
         else:
             tally = self._encoder.encode(entries, self._outlet, job)
-        if tally.not_finite:
+        if not_finite := [name for name in tally.not_finite if rollout and name not in rollout.buffers]:
             raise UsageError(
-                f"{some(tally.not_finite)} holds a NaN or an infinity in the server's dtype. The training has "
+                f"{some(not_finite)} holds a NaN or an infinity in the server's dtype. The training has "
                 "diverged, or a value is too large for that dtype (float16 ends at 65,504: serve in bfloat16)."
             )
         encoded = time.perf_counter()

@@ -10,6 +10,9 @@ from crosscard.sync.control.messages import Resumed
 class Rollout(Protocol):
     """One version's way into a set of servers, each of which is one replica."""
 
+    buffers: Collection[str]
+    """The only tensors that need not be finite."""
+
     def commit(self, replicas: Collection[Hashable]) -> Mapping[Hashable, str]:
         """These hold all that they can stage. Have them stand still and write it, without waiting for that.
 
