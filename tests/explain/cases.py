@@ -5,6 +5,7 @@ from pathlib import Path
 from tests.explain.lines import (
     BAR,
     BARE_OOM,
+    BUILD_LOG,
     CCL,
     FREE_QUERY,
     GONE,
@@ -20,6 +21,7 @@ from tests.explain.lines import (
     STARTING,
     STEP,
     SYNCING,
+    WEDGED,
     XE,
     ZERO_FREE,
     oom,
@@ -27,6 +29,7 @@ from tests.explain.lines import (
 
 _SPELLINGS = {
     "false-oom": [
+        "ONEAPI_DEVICE_SELECTOR=level_zero:0,1\n" + BARE_OOM,
         oom("2097152 bytes"),
         oom("512.00 KiB", free="11,581.44 MiB"),
         oom("3.90 GiB"),
@@ -95,8 +98,18 @@ _SPELLINGS = {
         MASK
         + "crosscard.errors.DeadlineError: Waited 60 s for a broadcast. Check that it is running, or raise `timeout`.",
     ],
-    "host-ram-mirror": ["python3 invoked oom-killer: gfp_mask=0x140dc2\n xe_ttm_tt_populate+0x71/0x130 [xe]\n" + KILL],
+    "host-ram-mirror": [
+        " xe_dma_buf_map+0x71/0x130 [xe]\n" + KILL,
+        "python3 invoked oom-killer: gfp_mask=0x140dc2\n xe_ttm_tt_populate+0x71/0x130 [xe]\n" + KILL,
+    ],
     "device-lost": [
+        XE + "GT0: Schedule enable failed to respond",
+        XE + "GT0: Pending enable/disable failed to respond",
+        XE + "GT0: Check job timeout: seqno=4, lrc_seqno=4, guc_id=2, not started",
+        XE + "GT0: VM job timed out on non-killed execqueue",
+        "i915 0000:00:02.0: [drm] *ERROR* rcs0 reset request timed out: {request: 00000001}",
+        "ERROR: GPU HANG detected!",
+        XE + "GT0: reset started\nGT0: load failed: status = 0x400000A0\n" + WEDGED,
         LOST,
         LOST + BARE_OOM,
         MASK + LOST + "KeyboardInterrupt",
@@ -131,12 +144,18 @@ _SPELLINGS = {
         "data mismatch after peer copy",
     ],
     "p2p-unavailable": [
+        "ZE_RESULT_ERROR_INVALID_ARGUMENT at zeMemOpenIpcHandle",
         "zeMemOpenIpcHandle failed: 0x78000004",
         "xe 0000:03:00.0: cannot be used for peer-to-peer DMA as the client and provider do not share",
         "Cuda failure 'peer access is not supported between these two devices'",
     ],
-    "igpu-selected": [FREE_QUERY.format("Intel(R) Arc(TM) Graphics"), FREE_QUERY.format("Intel(R) UHD Graphics 770")],
+    "igpu-selected": [
+        "Intel Arc A770 Graphics\n" + BUILD_LOG.format("Intel(R) UHD Graphics 770"),
+        FREE_QUERY.format("Intel(R) Arc(TM) Graphics"),
+        FREE_QUERY.format("Intel(R) UHD Graphics 770"),
+    ],
     "bad-selector": [
+        "Invalid device filter: level_zero:gpu:a\nPossible backend values are {opencl,level_zero,cuda,hip,*}.",
         'what():  Error parsing selector string "level_zero:gpu:2"  Too many colons (:)',
         "RuntimeError: Too many colons (:)",
         'ONEAPI_DEVICE_SELECTOR parsing error. Backend is required but missing from "gpu:0"',
@@ -148,6 +167,14 @@ _SPELLINGS = {
         "ERROR: missing backend, format of filter = '[!]backend:filterStrings'",
     ],
     "no-device": [
+        "UserWarning: DPCPP Device count is zero!",
+        "RuntimeError: Number of dpcpp devices should be greater than zero!",
+        "found 0 SYCL devices:",
+        "No platforms found - run with '--verbose' to get more details.",
+        "Error: Level Zero Initialization Error",
+        ">>> print(torch.xpu.is_available())\nFalse",
+        ON_INTEL + "Is XPU available: False",
+        XE + "*ERROR* GT1: load failed: status = 0x80007134\n" + WEDGED,
         BAR,
         BAR + NO_XPU,
         "OSError: libze_loader.so.1: cannot open shared object file: No such file or directory",
@@ -180,6 +207,7 @@ _SPELLINGS = {
         "torch.xpu.is_available(): False",
     ],
     "ccl-ipc-exchange": [
+        "|CCL_WARN| i.e. Check permissions and /proc/sys/kernel/yama/ptrace_scope.\n^C",
         PIDFD + "^C\nKeyboardInterrupt",
         "|CCL_ERROR| ze_fd_manager.cpp:214 fill_device_fds: condition fds[dev_idx] > 0 failed",
         MASK + "pidfd_getfd failed: convert_from_fd: 14, fd: 71, errno: Operation not permitted",
@@ -200,6 +228,8 @@ _SPELLINGS = {
         "RuntimeError: Insufficient space in /dev/shm for the message queue: 160 MiB required, 64 MiB free.",
     ],
     "runtime-lib-clash": [
+        "ImportError: _C.so: undefined symbol: _ZN2cl4sycl5queue4waitEv",
+        "libOpenCL.so.1: version `OPENCL_2.2' not found (required by /env/lib/libmkl_sycl_blas.so.4)",
         "ImportError: libsycl.so.8: undefined symbol: urDeviceGetSelected, version LIBUR_LOADER_0.10",
         "ImportError: /env/torch/lib/libc10_xpu.so: undefined symbol: _ZNK4sycl3_V16device32ext_oneapi_supports",
         "OSError: /opt/intel/oneapi/ccl/2021.15/lib/libccl.so.1: undefined symbol: MPI_Session_init",
@@ -214,8 +244,12 @@ _SPELLINGS = {
         "OSError: libsycl.so.9" + GONE + "RuntimeError: Failed to infer device type",
     ],
     "sync-same-device": ["RuntimeError: Attempting to use the same CUDA device (UUID: 1) for multiple distinct roles"],
-    "sync-stale-group": ["RuntimeError: start_weight_update called while a weight update is already active."],
+    "sync-stale-group": [
+        "in init_weights_update_group\nValueError: The specified group name has already been created",
+        "RuntimeError: start_weight_update called while a weight update is already active.",
+    ],
     "sync-name-mismatch": [
+        SYNCING + "Unexpected key(s) in state_dict: module.lm_head.weight",
         "KeyError: 'layers.0.self_attn.qkv_proj.base_layer.weight'",
         "KeyError: '_orig_mod.model.norm.weight'",
         SYNCING + "    param = params_dict[name]\n            ~~~~~~~~~~~^^^^^^\nKeyError: 'embed_tokens.weight'",
@@ -244,6 +278,7 @@ _SPELLINGS = {
         "python3[811]: segfault at 0 ip 00007f1c sp 00007ffd error 4 in libze_intel_gpu.so.1.14.37020[7f1c+8a0000]",
     ],
     "ccl-transport-init": [
+        "EXCEPTION: could not initialize any transport library",
         "RuntimeError: oneCCL: atl_ofi_comm.cpp:278 init_transport: EXCEPTION: failed to initialize ATL",
         CCL + "atl_ofi.cpp:243 init: can't find suitable provider",
         CCL + "can't create providers for name shm",
@@ -252,6 +287,8 @@ _SPELLINGS = {
         "backend=xccl\nAbort(1614735) on node 0 (rank 0 in comm 0): Fatal error in PMPI_Init: Unknown error class",
     ],
     "no-xpu-backend": [
+        "AssertionError: Unknown backend type xccl",
+        "rank 0 on xpu:0\nValueError: Tensors must be CUDA and dense",
         "RuntimeError: No backend type associated with device type xpu",
         "RuntimeError: Distributed package doesn't have XCCL built in",
         ON_INTEL + "RuntimeError: Distributed package doesn't have NCCL built in",
@@ -265,6 +302,8 @@ _SPELLINGS = {
         "crosscard.errors.UsageError: torch 2.13.0+cpu was built without xccl. Use transport 'auto' or 'gloo'.",
     ],
     "no-fp64": [
+        'invalid_kernel("uses-fp64-math")',
+        "error: use of type 'double' requires cl_khr_fp64 support",
         "RuntimeError: Required aspect fp64 is not supported on the device",
         "error: Double type is not supported on this platform.",
         "RuntimeError: FP64 data type is unsupported on current platform.",
@@ -276,6 +315,13 @@ _SPELLINGS = {
         "ValueError: Bfloat16 is only supported on GPUs with compute capability of at least 8.0.",
     ],
     "triton-toolchain": [
+        IN_TRITON + "g++: error: unrecognized command-line option '-fsycl'",
+        "ImportError: DLL load failed while importing __triton_launcher: The parameter is incorrect",
+        "Command '['ocloc', '-spirv_input', '-device', '', '-options', '']' returned non-zero exit status 255.",
+        IN_TRITON + "RuntimeError: /tmp/tmpab12/main.cpp:81:7: error: 'ze_kernel_t' was not declared",
+        IN_TRITON + "collect2: error: ld returned 1 exit status",
+        "AttributeError: 'TritonLauncher' object has no attribute 'shared_library'",
+        ON_INTEL + "AttributeError: module 'triton.language' has no attribute 'constexpr'",
         "RuntimeError: Failed to find C++ compiler. Please specify via CXX environment variable.",
         "/tmp/tmpab12/main.cpp:9:10: fatal error: Python.h: No such file or directory",
         "sycl_functions.h:12:10: fatal error: 'level_zero/ze_api.h' file not found\n" + IN_TRITON,
@@ -295,10 +341,12 @@ _SPELLINGS = {
         ON_INTEL + "ImportError: cannot import name 'triton_key' from 'triton.compiler.compiler'",
     ],
     "sync-needs-cuda": [
+        ON_INTEL + "in init_communicator\nRuntimeError: Found no NVIDIA driver on your system.",
         "  File vllm_client.py, line 9, in init_communicator\nAssertionError: Torch not compiled with CUDA enabled",
         "  File vllm_client.py, line 9, in init_communicator\nValueError: NCCL only supports CUDA and ROCm backends.",
     ],
     "sync-shape-mismatch": [
+        "Failed to update parameter online: Attempted to load weight (torch.Size([8])) into parameter",
         SYNCING + IN_LOADER + "    assert param_data.shape == loaded_weight.shape\nAssertionError",
         SYNCING + "AssertionError: Attempted to load weight (torch.Size([3600])) into parameter (torch.Size([3584]))",
         SYNCING
@@ -315,6 +363,17 @@ _SPELLINGS = {
     ],
 }
 _NO_FINDING = [
+    "hwloc/levelzero: Failed to initialize in zeInit(): 0x78000001",
+    "Load Library of libze_intel_gpu_legacy1.so.1 failed with libze_intel_gpu_legacy1.so.1" + GONE,
+    "|CCL_INFO| could not initialize MPI api",
+    "torch 2.8.0+cu128\nIs XPU available: False",
+    XE + "GT0: Check job timeout: seqno=4, lrc_seqno=4, guc_id=2, running_time_ms=12, timeout_ms=5000",
+    BUILD_LOG.format("Intel(R) UHD Graphics 770"),
+    BUILD_LOG.format("Intel(R) Arc(TM) A770 Graphics"),
+    "ValueError: The specified group name has already been created",
+    STARTING + "Unexpected key(s) in state_dict: module.lm_head.weight",
+    "src/main.cpp:8:7: error: 'x' was not declared\ncollect2: error: ld returned 1 exit status",
+    ">>> torch.xpu.is_available()\nTrue",
     "",
     KILL,
     MASK + STEP,

@@ -1,6 +1,6 @@
 """The messages of the xe and i915 kernel drivers, and of the kernel around them."""
 
-from crosscard.doctor.explain.signs.sign import Clue, Sign, near, unless
+from crosscard.doctor.explain.signs.sign import Clue, Sign, both, near, preceded_by, unless
 
 BAR = "Turn on Resizable BAR and Above 4G Decoding in the firmware set-up, then check with `crosscard devices`."
 _FIRMWARE = (
@@ -13,6 +13,7 @@ _ADDRESS = r"[\da-f]{4,5}:[\da-f]{2}:[\da-f]{2}\.\d"
 _INTEL = near(rf"(?:xe|i915){_ADDRESS} | gt\d:", 200)
 # A reset loads the firmware again, and prints the same when that fails.
 _AT_BOOT = unless(near("tryingreset | resetstarted | resetting | gpuhang | enginereset"))
+_NEVER_STARTED = both(_AT_BOOT, near("loadfailed:status | gucinit(?:ialization)?failed", 800, 800))
 
 SIGNS = (
     Sign("no-device", "Small BAR device", warning=True, remedy=BAR),
@@ -36,13 +37,15 @@ SIGNS = (
     Sign("device-lost", "Fault response: Unsuccessful"),
     Sign("device-lost", "Timedout job: seqno"),
     Sign("device-lost", "Engine memory CAT error"),
-    Sign("device-lost", "Xe has declared device", r".{0,20}? aswedged"),
-    Sign("device-lost", "Schedule disable failed to respond"),
+    Sign("device-lost", "Xe has declared device", r".{0,20}? aswedged", where=unless(_NEVER_STARTED)),
+    Sign("device-lost", "able failed to respond", where=preceded_by("schedule(?:en|dis) | pendingenable/dis", 20)),
+    Sign("device-lost", "Check job timeout:", r"[\w=,]{1,80}? notstarted"),
+    Sign("device-lost", "VM job timed out on non-killed execqueue"),
     Sign("device-lost", "TLB invalidation", r"(?:response)?timedout | fencetimeout", where=_INTEL),
-    Sign("device-lost", "reset", r"started | failed\(- | ting(?:chip|[rbcv]cs\d)", where=_INTEL),
+    Sign("device-lost", "reset", r"started | failed\(- | requesttimedout | ting(?:chip|[rbcv]cs\d)", where=_INTEL),
     Sign("device-lost", "-submitted job timed out", where=_INTEL),
     Sign("device-lost", "device coredump has been created", where=_INTEL),
-    Sign("device-lost", "GPU HANG: ecode"),
+    Sign("device-lost", "GPU HANG", ":ecode | detected!"),
     Sign("device-lost", "context reset due to GPU hang"),
     Sign("device-lost", "Fence expiration time out i915"),
     Sign("device-lost", "Unable to change power state from D3", r".{0,30}? deviceinaccessible", where=_INTEL),
@@ -54,5 +57,6 @@ SIGNS = (
     Sign(Clue.HOST_OOM, "Out of memory: Kill"),
     Sign(Clue.HOST_OOM, "page allocation failure"),
     Sign(Clue.XE_HOST_PAGES, "xe_ttm_tt_populate"),
-    Sign(Clue.XE_HOST_PAGES, "xe_gem_prime_export"),
+    Sign(Clue.XE_HOST_PAGES, "xe_gem_prime_", "export|import"),
+    Sign(Clue.XE_HOST_PAGES, "xe_dma_buf_", "map|pin"),
 )

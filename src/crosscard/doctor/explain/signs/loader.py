@@ -24,7 +24,9 @@ _NEW_CXX = "Upgrade or remove the environment's `libstdcxx-ng`, then check with 
 
 SIGNS = (
     Sign("runtime-lib-clash", "version LIBUR_LOADER_", r"[\d.]{1,8} (?:notfound|notdefined)"),
-    Sign("runtime-lib-clash", "undefined symbol:", r"ur[a-z]{1,80},versionlibur_ | _z[a-z]{1,4}\d{1,2}(?:sycl|ccl)"),
+    Sign(
+        "runtime-lib-clash", "undefined symbol:", r"ur[a-z]{1,80},versionlibur_ | _z[a-z]{1,4}\d{1,2}(?:sycl|cl4|ccl)"
+    ),
     Sign("runtime-lib-clash", "undefined symbol:", r"zes?(?:init|driver|device|command|mem|rtas)", remedy=_OLD_LOADER),
     Sign(
         "runtime-lib-clash",
@@ -33,6 +35,7 @@ SIGNS = (
         where=preceded_by(rf"(?:{_ONEAPI}|libur_adapter_level_zero|libze_|libigc|libigdgmm) {_FILE}"),
     ),
     Sign("runtime-lib-clash", ": version", r"[\w.]{1,40} notfound", where=preceded_by(_ONEAPI + _FILE)),
+    Sign("runtime-lib-clash", "version OPENCL_", rf"[\d.]{{1,4}} notfound\(requiredby [^)]{{0,200}}? {_ONEAPI}"),
     Sign(
         "runtime-lib-clash",
         "not found (required by",
@@ -60,7 +63,7 @@ SIGNS = (
     Sign(
         "no-device",
         _MISSING,
-        where=preceded_by(rf"lib(?:ze_loader|ze_intel_gpu|igc|igdfcl|igdgmm) {_FILE}"),
+        where=preceded_by(rf"lib(?:ze_loader|ze_intel_gpu(?!_legacy)|igc|igdfcl|igdgmm) {_FILE}"),
         warning=True,
         remedy=_DRIVER,
     ),

@@ -7,6 +7,7 @@ from crosscard.doctor.explain.signs.sign import Clue, Sign, both, near, nearest
 _SYNC = """
     update_named_param update_model_params update_params update_weight _to_vllm sync_weight _sync_fsdp weightsync
     sync_model_weights receive_weights reload_weights broadcast_weight weight_sync weightupdate syncingweights
+    updateparameteronline
 """
 # Once a run is under way, only a sync calls the server's loader.
 _RUNNING = """
@@ -39,12 +40,15 @@ SIGNS = (
     Sign("sync-needs-cuda", "weight-transfer engine, which needs a CUDA device"),
     Sign("sync-needs-cuda", "NCCL only supports CUDA and ROCm backends", where=_IN_NCCL_SYNC),
     Sign("sync-needs-cuda", "Torch not compiled with CUDA enabled", where=_IN_NCCL_SYNC),
+    Sign("sync-needs-cuda", "Found no NVIDIA driver on your system", where=_IN_NCCL_SYNC, needs=Clue.INTEL),
     Sign("sync-same-device", "Attempting to use the same", r"(?:cuda|xpu)?device"),
     Sign("sync-stale-group", "Weight update group already initialized"),
     Sign("sync-stale-group", "called while a weight update is already active"),
+    Sign("sync-stale-group", "group name has already been created", where=near("weights?_update_group", 1500, 300)),
     Sign("sync-name-mismatch", "no module or parameter named", where=_AFTER_START),
     Sign("sync-name-mismatch", "weights were not initialized from checkpoint", where=_IN_SYNC),
     Sign("sync-name-mismatch", "Attempted to load nested weight", where=_AFTER_START),
+    Sign("sync-name-mismatch", "Unexpected key(s) in state_dict", where=_IN_SYNC),
     Sign("sync-name-mismatch", "KeyError:", r"\w{1,60}\.[\w.]{1,120}", where=_IN_LOADER),
     Sign("sync-name-mismatch", "KeyError:", r"[\w.]{1,160}?\.(?:weight|bias)", where=_IN_SYNC),
     # Only a trainer has these names, unless the log shows a checkpoint of one being loaded.

@@ -35,6 +35,7 @@ class Clue(Enum):
     ONECCL = auto()
     ONE_CARD = auto()
     SEVERAL_CARDS = auto()
+    DISCRETE = auto()
     BATTLEMAGE = auto()
     FIXED_DRIVER = auto()
     XPU_OOM = auto()
