@@ -315,6 +315,7 @@ _SPELLINGS = {
         "ValueError: Bfloat16 is only supported on GPUs with compute capability of at least 8.0.",
     ],
     "triton-toolchain": [
+        "  File driver.py, line 72, in find_sycl\n    assert len(sycl_dirs) != 0\nAssertionError",
         IN_TRITON + "g++: error: unrecognized command-line option '-fsycl'",
         "ImportError: DLL load failed while importing __triton_launcher: The parameter is incorrect",
         "Command '['ocloc', '-spirv_input', '-device', '', '-options', '']' returned non-zero exit status 255.",

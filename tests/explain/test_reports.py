@@ -13,6 +13,8 @@ MISSED = {
     "held-out": {"intel/compute-runtime/issues/984"},
     "later": {"huggingface/trl/issues/3654", "intel/llm-scaler/issues/463"},
     "last": {"intel/ipex-llm/issues/12765"},
+    "fifth": set(),
+    "sixth": {"pytorch/pytorch/issues/2244"},
 }
 
 

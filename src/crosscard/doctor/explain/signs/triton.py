@@ -27,6 +27,7 @@ SIGNS = (
     Sign("triton-toolchain", "cannot execute cc1plus", where=_BUILDING, remedy=_COMPILER),
     Sign("triton-toolchain", "cannot import name intel from triton", cause=_BUILD, remedy=_REINSTALL),
     Sign("triton-toolchain", "sycl headers not found"),
+    Sign("triton-toolchain", "in find_sycl", where=near("assertionerror", 0, 400)),
     Sign("triton-toolchain", "unrecognized command", r"-?lineoption-fsycl", where=_BUILDING),
     Sign("triton-toolchain", "DLL load failed while importing", _MODULES),
     # Triton gives ocloc no target for a card that it does not know.
