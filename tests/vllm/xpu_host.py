@@ -4,7 +4,7 @@ vLLM's XPU platform, configuration, plugin loading, workers and process groups a
 the torch calls that reach a card, the compiled kernels, the model runner (which allocates on the card), and gloo in
 the place of XCCL. Importing vLLM is slow, so one process does it and then forks for each case.
 
-To try another vLLM, put its unzipped wheel on PYTHONPATH.
+`.ci/matrix vllm` tries other releases.
 """
 
 import contextlib

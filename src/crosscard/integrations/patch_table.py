@@ -20,7 +20,7 @@ class Patch(NamedTuple):
     """`refuse` any sync, `stop` the server from starting, `avoid` what needs it, or only `report` it."""
 
 
-_ALL_VLLM = "0.14 to 0.35"
+_ALL_VLLM = "0.14 to 0.36"
 _ALL_TRL = "1.11 to 1.20"
 
 PATCHES = {
@@ -37,7 +37,7 @@ PATCHES = {
             "RequestStatus.PREEMPTED",
         ),
         "A `wait` pause must finish preempted requests too, or their responses span two versions.",
-        "0.21 to 0.35",
+        "0.21 to 0.36",
         "refuse",
     ),
     "resume-guard": Patch(
@@ -45,7 +45,7 @@ PATCHES = {
         ("vllm.v1.engine.core",),
         ("EngineCore.resume_scheduler", "EngineCore.collective_rpc"),
         "A server whose weights are incomplete, or whose memory sleeps, must stay paused, whoever resumes it.",
-        "0.21 to 0.35",
+        "0.21 to 0.36",
         "refuse",
     ),
     "commit": Patch(
@@ -101,7 +101,7 @@ PATCHES = {
         ("vllm.v1.worker.worker_base",),
         ("WorkerWrapperBase.__getattr__",),
         "The backend needs its worker, and calls that carry a reply.",
-        "0.21 to 0.35",
+        "0.21 to 0.36",
         "stop",
     ),
     "offset-variable": Patch(

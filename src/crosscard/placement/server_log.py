@@ -15,6 +15,7 @@ _ROUTINE = re.compile(
             Resetting\ (?:prefix|encoder|multi-modal)\ cache\.\.\.
           | Successfully\ reset\ prefix\ cache
           | reset_connector\ called\ but\ no\ KV\ connector\ is\ configured\.
+          | setting\ pause\ state\ to\ \w+
           | wake\ up\ the\ engine\ with\ tags:\ \['scheduling'\]
           | Waiting\ for\ in-flight\ requests\ to\ complete\ before\ sleeping\.\.\.
         )
