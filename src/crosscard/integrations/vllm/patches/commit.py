@@ -110,10 +110,11 @@ class _Commit:
     def _write(self) -> Statuses:
         core = self._core
         multimodal = core.vllm_config.model_config.multimodal_config is not None
+        connected = core.scheduler.connector is not None  # vLLM 0.21 fails a request to reset one that it lacks
         # A connector's cache, and an encoder's, cannot be cleared around the requests that use them.
-        if self._continues and core.scheduler.running and core.scheduler.connector is None and not multimodal:
+        if self._continues and core.scheduler.running and not connected and not multimodal:
             _forget_prefixes(core.scheduler)
-        elif not core.reset_prefix_cache(reset_running_requests=True, reset_connector=True):
+        elif not core.reset_prefix_cache(reset_running_requests=True, reset_connector=connected):
             return self._refused("The server could not clear its prefix cache, so no weights were sent. See its log.")
         if multimodal:
             core.reset_encoder_cache()
