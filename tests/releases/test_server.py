@@ -47,7 +47,8 @@ def test_it_generates_from_the_new_weights_alone(server, sync):
     assert server.generate(prompt, 2) == after != before
 
 
-def test_half_a_version_keeps_it_paused(server, sync):
+def test_half_a_version_keeps_it_paused(server, sync, monkeypatch):
+    monkeypatch.setenv("CROSSCARD_STAGE_MB", "0")  # or the broken version would never leave the staging area
     weights = models.load(server.model).state_dict()
 
     def broken():
