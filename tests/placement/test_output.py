@@ -63,7 +63,9 @@ def test_a_failed_server_shows_its_last_lines_and_the_cause_above_them(start, op
     run = job(start, *options, server=server)
     assert run.finish() == 3
     assert "the last lines of server:\n  | ValueError: no room\n  | ...\n  | 285\n" in run.err
-    assert run.err.endswith("  | 299\ncrosscard: server failed with status 3\n")
+    output, _, explanation = run.err.partition("No known failure")
+    assert output.endswith("  | 299\ncrosscard: server failed with status 3\n")
+    assert "  | ValueError: no room\n  Next: " in explanation
 
 
 @pytest.mark.parametrize(("last", "status"), [("vllm.v1.engine.exceptions.EngineDeadError: See above", 1), ("bye", 0)])
