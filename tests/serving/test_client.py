@@ -7,6 +7,7 @@ import torch
 
 from crosscard import DeadlineError, MismatchError, PeerLostError, UsageError
 from crosscard.sync.device import Device
+from crosscard.sync.sender.handle import Handle
 from tests.serving.servers import Sync, version
 from tests.waiting import wait_until
 
@@ -238,3 +239,61 @@ def test_with_min_servers_one_that_was_never_up_is_named_and_too_few_is_an_error
 def test_a_bad_min_servers_is_refused(connect, minimum):
     with pytest.raises(UsageError, match="min_servers is"):
         connect(min_servers=minimum)[0].send(version(0))
+
+
+def test_a_pause_that_is_still_on_its_way_when_the_sync_fails_is_undone(connect):
+    sync, (one, two) = connect()
+    sync.send(version(0))
+    overtaken, landed, pause = threading.Event(), threading.Event(), one.pause
+
+    def slow_pause(mode):
+        two.kill()
+        overtaken.wait(0.2)
+        pause(mode)
+        landed.set()
+
+    def resume(timeout):
+        one.paused = False
+        overtaken.set()
+
+    one.pause, one.resume = slow_pause, resume
+    with pytest.raises(PeerLostError) as failure:
+        sync.send(version(1))
+    assert landed.wait(20)
+    assert not failure.value.weights_touched
+    assert not one.paused
+
+
+def test_a_sync_that_was_interrupted_between_its_halves_does_not_cost_the_next_its_servers(connect, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    sync, servers = connect(timeout=10)
+    sync.send(version(0))
+    with monkeypatch.context() as patch:
+        patch.setattr(Handle, "__init__", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            sync.send_async(version(1))
+    sync.send(version(2))
+    assert all(server.holds(2) and not server.paused for server in servers)
+
+
+def test_a_version_that_a_server_runs_is_not_numbered_again_after_a_failure(connect):
+    sync, (one, two) = connect()
+    sync.send(version(0))
+    two.before["resume"] = two.refuse
+    with pytest.raises(PeerLostError):
+        sync.send(version(1))
+    assert one.receiver.version == 2
+    two.before.clear()
+    assert sync.send(version(2)).version == 3
+
+
+def test_a_version_that_failed_may_be_sent_again_under_its_number(connect):
+    sync, (server,) = connect("one")
+    server.before["resume"] = server.refuse
+    with pytest.raises(PeerLostError):
+        sync.send(version(0), version=7)
+    server.before.clear()
+    assert sync.send(version(0), version=7).version == 7
+    assert sync.send(version(1)).version == 8

@@ -78,6 +78,10 @@ class ServerSync(ABC, Generic[Control]):
         self._reached: list[Control] = []
         """The servers that hold the last version."""
         self._version: int | None = None
+        self._spent: int | None = None
+        """The number of the last version that a server may run, though its sync may have failed."""
+        self._rollout: ServerRollout | None = None
+        """That of a sync which has neither ended nor been cleaned up after."""
         self._handle: Handle | None = None
         for each in urls:
             self.add_server(each)
@@ -160,6 +164,8 @@ class ServerSync(ABC, Generic[Control]):
 
     def _capture(self, source: Source, manifest: Manifest | None, version: int | None, started: float) -> Finish | None:
         self._settle()
+        if self._rollout:  # a Ctrl-C came between the two halves of the last sync
+            self._fail(KeyboardInterrupt())
         source.inspect(self._survey, look_ahead=self._sender is None and is_other_rank())
         if source.only_gathers:
             return None
@@ -173,7 +179,7 @@ class ServerSync(ABC, Generic[Control]):
             )
         else:
             specs = self._policy.names.manifest(manifest)
-        number, rollout = next_version(self._version, version), None
+        number = next_version(self._spent if version is None else self._version, version)
         try:
             sender = self._connect(source, specs)
             connecting = time.perf_counter() - started
@@ -181,18 +187,19 @@ class ServerSync(ABC, Generic[Control]):
             rollout = ServerRollout(
                 self._replicas.present, self._pause, self._replicas.spare, self._timeout, self._policy.buffers
             )
+            self._rollout = rollout
             finish = sender.capture(narrowed, wanted, number, rollout)
         except BaseException as error:
-            self._fail(error, rollout)
+            self._fail(error)
             raise
 
         def rest() -> Report:
             narrowed.released = source.released
-            return self._finish(finish, rollout, started, connecting)
+            return self._finish(finish, rollout, number, started, connecting)
 
         return rest
 
-    def _finish(self, finish: Finish, rollout: ServerRollout, started: float, connecting: float) -> Report:
+    def _finish(self, finish: Finish, rollout: ServerRollout, number: int, started: float, connecting: float) -> Report:
         report = None
         try:
             report = finish()
@@ -201,13 +208,16 @@ class ServerSync(ABC, Generic[Control]):
         except BaseException as error:
             if report:
                 vars(error)["weights_touched"] = True
-            self._fail(error, rollout)
+            if getattr(error, "weights_touched", False):
+                self._spent = number
+            self._fail(error)
             raise
-        self._version = report.version
+        self._version = self._spent = number
         servers, ended = self._replicas.all, time.perf_counter()
         for replica, cause in rollout.left_out.items():
             logger.warning("%s was left out of version %d: %s", servers[replica].url, report.version, cause)
         self._replicas.absent |= rollout.left_out
+        self._rollout = None
         self._reached[:] = self._replicas.present.values()
         fallback = next((each.fallback for each in committed if each.fallback), None)
         draining = max((each.drain_seconds for each in committed), default=0.0)
@@ -224,10 +234,11 @@ class ServerSync(ABC, Generic[Control]):
             left_out={servers[replica].url: str(cause) for replica, cause in self._replicas.absent.items()},
         )
 
-    def _fail(self, error: BaseException, rollout: ServerRollout | None) -> None:
+    def _fail(self, error: BaseException) -> None:
         self._hang_up()
-        if rollout is not None:
-            rollout.abandon(error)
+        if self._rollout is not None:
+            self._rollout.abandon(error)
+            self._rollout = None
         if getattr(error, "weights_touched", False) and self._pause:
             logger.error("The sync failed after its first write. A server with part of it stays paused until the next.")
 

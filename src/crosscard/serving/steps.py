@@ -1,9 +1,11 @@
 """A commit in several requests, for a server that cannot pause, write and resume in one."""
 
+import threading
 import time
 from collections.abc import Sequence
 from typing import Protocol
 
+from crosscard.serving.calls import GRACE_SECONDS
 from crosscard.serving.control import Cue, PauseMode, WorkerStatus, fallback_of
 from crosscard.sync.control.messages import Resumed
 
@@ -39,19 +41,23 @@ class CommitInSteps:
     def __init__(self, steps: Steps) -> None:
         self._steps = steps
         self._stopped_it = False
+        self._pausing = threading.Lock()
+        """Held by the last commit while its request to pause may be on its way."""
 
     def commit(self, pause: PauseMode | None, cue: Cue, timeout: float) -> Resumed | None:
         steps, self._stopped_it = self._steps, False
+        self._pausing = pausing = threading.Lock()  # an earlier one may be stuck on a server that was frozen
         if not cue.wait():
             return None
         if pause is None:
             return Resumed(fallback=fallback_of(steps.update(timeout)))
         running = not steps.is_paused()
         started = time.perf_counter()
-        # A paused server may still be draining. But `wait` would also run the requests that it has kept.
-        if (running or steps.is_fit_to_run()) and cue.wait():
-            self._stopped_it = running
-            steps.pause(pause)
+        with pausing:
+            # A paused server may still be draining. But `wait` would also run the requests that it has kept.
+            if (running or steps.is_fit_to_run()) and cue.wait():
+                self._stopped_it = running
+                steps.pause(pause)
         draining = time.perf_counter() - started
         # The trainer may give up at any step, and must not find a later one in the middle of its next sync.
         if not cue.wait():
@@ -66,6 +72,9 @@ class CommitInSteps:
         return Resumed(time.perf_counter() - started, draining, fallback_of(statuses))
 
     def restore(self, timeout: float) -> None:
+        # A resume that overtook the pause would undo nothing. A pause that takes longer has arrived, and is draining.
+        if (pausing := self._pausing).acquire(timeout=min(GRACE_SECONDS, timeout / 2)):
+            pausing.release()
         if self._stopped_it:
             self._stopped_it = False
             self._steps.resume(timeout)
