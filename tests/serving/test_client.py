@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from crosscard import DeadlineError, MismatchError, PeerLostError, UsageError
+from crosscard.serving.calls import in_background
+from crosscard.serving.control import Connect
 from crosscard.sync.device import Device
 from crosscard.sync.sender.handle import Handle
 from tests.serving.servers import Sync, version
@@ -223,6 +225,20 @@ def test_with_min_servers_the_others_commit_and_the_lost_one_catches_up(connect,
     report = sync.send(version(2))
     assert (report.mode, report.left_out, report.caught_up) == ("delta", {}, ("http://two",))
     assert all(server.holds(2) and not server.paused for server in (one, two, three))
+
+
+def test_a_server_that_acts_late_on_a_request_to_connect_is_not_kept_waiting(connect):
+    sync, (one, two, three) = connect("one, two, three", min_servers=2)
+    three.before["probe"] = three.refuse
+    sync.send(version(0))
+    late = in_background(lambda: three.prepare(Connect("2", stage=True), 60))
+    wait_until(lambda: three.receiver._receiver and three.receiver._receiver._connection)
+    report = sync.send(version(1))
+    assert (report.mode, list(report.left_out)) == ("delta", ["http://three"])
+    assert isinstance(late.exception(20), PeerLostError)
+    three.before.clear()
+    assert sync.send(version(2)).caught_up == ("http://three",)
+    assert all(server.holds(2) for server in (one, two, three))
 
 
 def test_with_min_servers_one_that_was_never_up_is_named_and_too_few_is_an_error(connect):

@@ -5,6 +5,7 @@ import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, Literal, TypeVar, cast, get_args
@@ -245,6 +246,10 @@ class ServerSync(ABC, Generic[Control]):
     def _connect(self, source: Source, specs: list[TensorSpec]) -> Sender:
         """Bring in the servers that are not connected, and have each check a manifest that it has not seen."""
         replicas, sender = self._replicas, self._sender
+        if sender and replicas.absent:
+            # A server that thaws may act on an old request to connect, and its engine stands still while it waits.
+            with suppress(PeerLostError, DeadlineError):  # then all were dropped, and are brought in below
+                sender.turn_away()
         lacking = list(dict.fromkeys([*self._unconnected(), *replicas.absent]))
         if lacking:
             for replica in lacking if sender else ():

@@ -139,6 +139,19 @@ class Sender(Side):
         if self._peers and not self._closed:
             self._call(self._peers.drop if replica is None else partial(self._peers.drop_replica, replica))
 
+    def turn_away(self) -> None:
+        """Hang up on the receivers that are waiting to join."""
+
+        def turn_away(peers: Peers, outlet: Outlet) -> None:
+            with self._use(outlet.device):
+                peers.admit(0, outlet)
+            for replica in {replica_of(peer) for peer in peers.linked if peer.dtypes is None}:
+                peers.drop_replica(replica)
+
+        self._settle()
+        if self._peers and self._outlet:
+            self._call(partial(turn_away, self._peers, self._outlet))
+
     def _settle(self) -> None:
         if self._handle is not None and self._pid == os.getpid():
             self._handle.settle()
