@@ -52,7 +52,7 @@ class Fault:
 class Arena:
     def __init__(self, folder, timeout):
         self.address, self.timeout = f"{folder}/sync", timeout
-        self.pool, self.orphans, self.lines = [], [], {}
+        self.pool, self.orphans, self.lines, self.notes = [], [], {}, {}
 
     def run(self, fault):
         """Seconds from the fault to each survivor's error."""
@@ -82,7 +82,7 @@ class Arena:
                 player.tell("sync_until_error")
         blow = victim.answer()
         check("struck" in blow, f"an error came before the fault: {blow}")
-        self.place, seconds = blow["place"], []
+        self.notes["place"], seconds = blow["place"], []
         for outcome in [player.answer() for player in survivors]:
             seconds.append(outcome["at"] - max(blow["struck"], outcome["started"]))
             if fault.kind == "kill":

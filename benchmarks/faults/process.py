@@ -15,7 +15,7 @@ class Process:
 
     pipes = ()
 
-    def __init__(self):
+    def __init__(self, kind=Player):
         self.pipe, theirs = Pipe()
         Process.pipes = [*(pipe for pipe in Process.pipes if not pipe.closed), self.pipe]
         self.pid = os.fork()
@@ -24,7 +24,7 @@ class Process:
             try:
                 for pipe in Process.pipes:
                     pipe.close()
-                player = Player(theirs)
+                player = kind(theirs)
                 player.serve()
             except BaseException:
                 traceback.print_exc()

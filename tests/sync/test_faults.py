@@ -28,10 +28,10 @@ from tests.sync.wire import connect, hello
 ROOT = Path(__file__).parents[2]
 
 
-def benchmark(name, *arguments):
+def benchmark(name, *arguments, status=0):
     command = [sys.executable, "-m", f"benchmarks.{name}", *arguments]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=280)
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.returncode == status, done.stdout + done.stderr
     return json.loads(done.stdout)
 
 
@@ -54,6 +54,20 @@ def test_a_sample_of_kills_and_freezes():
 def test_more_kills_and_freezes():
     summary = benchmark("faults", "--faults=30", "--seed=8")
     assert (summary["faults"], summary["problems"]) == (30, [])
+
+
+@pytest.mark.slow
+def test_a_sample_of_faults_among_servers_that_keep_generating():
+    summary = benchmark("faults", "--servers", "--faults=16", "--timeout=4")
+    assert (summary["faults"], summary["problems"], summary["responses"]["mixed"]) == (16, [], 0)
+    assert summary["responses"]["whole"] > 0
+    assert set(summary["kind"]) == {"kill", "freeze"}
+
+
+@pytest.mark.slow
+def test_without_the_pause_a_response_from_mixed_versions_is_seen():
+    summary = benchmark("faults", "--servers", "--sabotage=pause", "--faults=1", "--seed=7", status=1)
+    assert summary["responses"]["mixed"] > 0
 
 
 @pytest.mark.slow
