@@ -80,6 +80,7 @@ class Engine:
     """Takes calls between steps, under the names that vLLM's engine gives them."""
 
     vllm_config = SimpleNamespace(model_config=SimpleNamespace(multimodal_config=None))
+    scheduler = SimpleNamespace(connector=None)
 
     def __init__(self, follow, responses, resumes_torn):
         self.follow, self._responses, self._resumes_torn = follow, responses, resumes_torn
