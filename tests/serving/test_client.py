@@ -10,8 +10,15 @@ from crosscard.serving.calls import in_background
 from crosscard.serving.control import Connect
 from crosscard.sync.device import Device
 from crosscard.sync.sender.handle import Handle
-from tests.serving.servers import Sync, version
+from crosscard.sync.weights import manifest_of
+from tests.serving.servers import Server, Sync, version
 from tests.waiting import wait_until
+
+
+@pytest.fixture(scope="module", autouse=True)
+def traced_once():
+    """The first trace in a process imports much of torch, which would outlast the short timeouts here."""
+    Server("any").receiver.target.accept(manifest_of(version(0)))
 
 
 @pytest.fixture
