@@ -27,6 +27,7 @@ def request(
     timeout: float,
     *,
     json: bytes | Callable[[], bytes] | None = None,
+    key: str | None = None,
     verify: bool = True,
     while_waiting: Callable[[socket.socket], AbstractContextManager[object]] = nullcontext,
 ) -> Reply:
@@ -48,6 +49,8 @@ def request(
     try:
         with closing(connection):
             headers = {"Content-Type": "application/json"}
+            if key:
+                headers["Authorization"] = f"Bearer {key}"
             if callable(json):
                 headers["Content-Length"] = str(_LATE_BYTES)
             connection.request(method, target, _late(json) if callable(json) else json, headers, preload_content=False)

@@ -165,6 +165,7 @@ PATCHES = {
         ("trl.generation.vllm_client",),
         (
             "VLLMClient.__init__",
+            "VLLMClient.check_server",
             "VLLMClient.init_communicator",
             "VLLMClient.update_named_params",
             "VLLMClient.weight_update",

@@ -13,6 +13,7 @@ from typing import Any, Generic, Literal, TypeVar, cast, get_args
 import torch
 
 from crosscard.errors import DeadlineError, PeerLostError, UsageError
+from crosscard.serving import keys
 from crosscard.serving.addresses import default_address, server_urls
 from crosscard.serving.calls import run_with_requests
 from crosscard.serving.control import MAX_TIMEOUT, Connect, PauseMode
@@ -40,6 +41,8 @@ class ServerSync(ABC, Generic[Control]):
     A subclass gives `_control` for its kind of server. `crosscard.VLLMSync` is one, and describes the arguments.
     """
 
+    _key_variable = "VLLM_API_KEY"
+
     def __init__(
         self,
         url: str | Sequence[str] | None = None,
@@ -55,6 +58,7 @@ class ServerSync(ABC, Generic[Control]):
         rename: Rename | None = None,
         check: CheckMode = "warn",
         min_servers: int | None = None,
+        api_key: str | None = None,
     ) -> None:
         if pause is not None and pause not in get_args(PauseMode):
             raise UsageError(f"pause is {pause!r}. Give 'wait', 'keep', 'continue', 'abort' or None.")
@@ -64,6 +68,7 @@ class ServerSync(ABC, Generic[Control]):
         if not urls:
             raise UsageError("No server is named. Pass its URL, set CROSSCARD_SERVER_URL, or use `crosscard run`.")
         self._pause, self._timeout = pause, timeout
+        self._api_key = keys.api_key(api_key, self._key_variable)
         self._policy = PolicyGuard(exclude, rename, check)
         self._address = os.fspath(address) if address else os.environ.get("CROSSCARD_ADDRESS")
         transport = transport or os.environ.get("CROSSCARD_TRANSPORT") or "auto"

@@ -26,6 +26,17 @@ class Connect(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Whether they are to stage each version as it comes."""
 
 
+class LastSync(msgspec.Struct, frozen=True):
+    """What a worker remembers of the last version that it verified."""
+
+    time: float
+    """In seconds since 1970."""
+    mode: str
+    wire_bytes: int
+    dense_bytes: int
+    verified: str
+
+
 class WorkerStatus(Protocol):
     """What the workers of any server say about themselves."""
 

@@ -13,6 +13,7 @@ from urllib3.util import wait_for_read
 
 from crosscard import http_client
 from crosscard.errors import CrosscardError, DeadlineError, PeerLostError, ProtocolError, UsageError
+from crosscard.serving import keys
 from crosscard.text import printable
 
 _POLL_SECONDS = 0.25
@@ -25,10 +26,22 @@ class ErrorReply(PeerLostError):
 
 
 class HttpApi:
-    """The routes under `url`. `product` names what should be there, and `routes_switch` what turns its routes on."""
+    """The routes under `url`. `product` names what should be there, and `routes_switch` what turns its routes on.
 
-    def __init__(self, url: str, timeout: float, product: str, routes_switch: str) -> None:
+    `key` goes with each request. `key_variable` is where a user would set it.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        timeout: float,
+        product: str,
+        routes_switch: str,
+        key: str | None = None,
+        key_variable: str = "VLLM_API_KEY",
+    ) -> None:
         self.url = url
+        self._key, self._key_variable = key, key_variable
         self._timeout = timeout
         self._product, self._routes_switch = product, routes_switch
 
@@ -51,7 +64,9 @@ class HttpApi:
         payload = None if body is None else (lambda: encode(body())) if callable(body) else encode(body)
         watch = nullcontext if route == "/health" else self._watching
         try:
-            status, content = http_client.request(method, self.url + path, timeout, json=payload, while_waiting=watch)
+            status, content = http_client.request(
+                method, self.url + path, timeout, json=payload, key=self._key, while_waiting=watch
+            )
         except TimeoutError:
             raise DeadlineError(
                 f"The server at {self.url} did not answer {route} within {timeout:g} s. See its log."
@@ -60,13 +75,16 @@ class HttpApi:
             raise PeerLostError(
                 f"No answer from the server at {self.url} to {route} ({printable(str(error))}). Check that it runs."
             ) from None
+        if status == 401:
+            raise keys.refused(self.url, self._key, self._key_variable)
         if status == 404:
             raise UsageError(
                 f"The server at {self.url} has no {route} route. Check that it is {self._product}, and start it with "
                 f"{self._routes_switch}."
             )
         if status != 200:
-            detail = printable(content[:300].decode(errors="replace"))
+            told = content.replace(self._key.encode(), b"***") if self._key else content  # a proxy may echo headers
+            detail = printable(told[:300].decode(errors="replace"))
             raise ErrorReply(f"The server at {self.url} answered {route} with {status}: {detail}")
         try:
             return msgspec.json.decode(content) if content else None

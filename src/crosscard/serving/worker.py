@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import TypeVar
@@ -11,7 +12,7 @@ import torch
 
 from crosscard.errors import CrosscardError, PeerLostError, UsageError
 from crosscard.serving.addresses import default_address
-from crosscard.serving.control import Connect
+from crosscard.serving.control import Connect, LastSync
 from crosscard.serving.stager import Stager
 from crosscard.serving.target import ModelTarget
 from crosscard.sync.control.address import Address
@@ -34,6 +35,7 @@ class WorkerReceiver:
         self._stager: Stager | None = None
         self.version: int | None = None
         """The last that was verified here."""
+        self.last_sync: LastSync | None = None
 
     @property
     def address(self) -> str:
@@ -81,7 +83,9 @@ class WorkerReceiver:
     def receive(self) -> None:
         if self._receiver is None:
             raise PeerLostError("The server's workers are not connected to a trainer. Sync again.")
-        self.version = self._use(self._receiver.commit if self._stager else self._receiver.receive).version
+        report = self._use(self._receiver.commit if self._stager else self._receiver.receive)
+        self.version = report.version
+        self.last_sync = LastSync(time.time(), report.mode, report.wire_bytes, report.dense_bytes, report.verified)
         self.target.torn = False
 
     def close(self) -> None:

@@ -16,12 +16,13 @@ def enable_trl(
     exclude: str | Iterable[str] | EllipsisType | None = ...,
     rename: Callable[[str], str] | EllipsisType | None = ...,
     check: Literal["warn", "raise"] | EllipsisType | None = ...,
+    api_key: str | EllipsisType | None = ...,
 ) -> None:
     """Call before making a model or a trainer. The arguments are `VLLMSync`'s; a later call changes those it gives."""
     install()
     from crosscard.integrations.trl import options
 
-    options.choose(exclude=exclude, rename=rename, check=check)
+    options.choose(exclude=exclude, rename=rename, check=check, api_key=api_key)
     if refusal := patching.refusal(patching.states("trl")):
         raise UsageError(refusal)
 

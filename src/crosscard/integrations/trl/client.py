@@ -15,7 +15,7 @@ from packaging.version import Version
 
 from crosscard.errors import CrosscardError, UsageError
 from crosscard.integrations import patching
-from crosscard.integrations.trl import metrics, options, trainers
+from crosscard.integrations.trl import api_key, metrics, options, trainers
 from crosscard.integrations.trl.block import SpooledBlock, StreamedBlock
 from crosscard.integrations.trl.watch import Watch
 from crosscard.integrations.vllm.client import VLLMSync
@@ -166,6 +166,11 @@ def _patch(vllm_client: Any) -> None:
         self._crosscard = None
         construct(*bound.args, **bound.kwargs)
 
+    def check_server(self: Any, *args: Any, **kwargs: Any) -> None:
+        """The first call after the session is made."""
+        api_key.authorise(self.session, self.base_url)
+        wait_for_server(self, *args, **kwargs)
+
     def init_communicator(self: Any, device: object = 0) -> None:
         self.close_communicator()
         self._crosscard = ServerConnection(self.base_url, self._crosscard_timeout, pause="wait", client=self)
@@ -195,6 +200,7 @@ def _patch(vllm_client: Any) -> None:
     if hasattr(client, "get_server_info"):
         read_server_info = client.get_server_info
         client.get_server_info = get_server_info
+    wait_for_server, client.check_server = client.check_server, check_server
     client.__init__ = __init__
     client.init_communicator = init_communicator
     client.update_named_params = update_named_params

@@ -2,13 +2,15 @@
 
 from typing import Any
 
+from crosscard.serving import keys
 from crosscard.serving.policy.guard import PolicyGuard
 
-chosen: dict[str, Any] = {"exclude": None, "rename": None, "check": "warn"}
+chosen: dict[str, Any] = {"exclude": None, "rename": None, "check": "warn", "api_key": None}
 
 
 def choose(**given: Any) -> None:
     """Replace those that are given, and refuse a bad one now."""
     merged = chosen | {name: value for name, value in given.items() if value is not ...}
     guard = PolicyGuard(merged["exclude"], merged["rename"], merged["check"])
+    keys.api_key(merged["api_key"], "VLLM_API_KEY")
     chosen.update(merged, exclude=guard.names.exclude)

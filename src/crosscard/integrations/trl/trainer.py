@@ -9,7 +9,7 @@ from typing import Any
 
 from crosscard.errors import UsageError
 from crosscard.integrations import patching
-from crosscard.integrations.trl import devices, metrics, trainers
+from crosscard.integrations.trl import api_key, devices, metrics, trainers
 from crosscard.integrations.trl.client import AsyncWeightTransfer
 from crosscard.serving.addresses import server_urls
 
@@ -60,6 +60,8 @@ def _configure(config: Any) -> None:
         )
     if hasattr(config, "vllm_server_base_url") and (urls := server_urls()):
         config.vllm_server_base_url = urls[0]
+    if hasattr(config, "weight_sync_steps"):
+        api_key.authorise_async(config.vllm_server_base_url)
     devices.confine(config)
 
 

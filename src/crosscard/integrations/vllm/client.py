@@ -7,7 +7,8 @@ from crosscard.serving.client import ServerSync
 class VLLMSync(ServerSync[VLLMControl]):
     """Syncs weights to one or more vLLM servers, none of which generates from a part of a version.
 
-    `url`, `address` and `transport` default to CROSSCARD_SERVER_URL, CROSSCARD_ADDRESS and CROSSCARD_TRANSPORT.
+    `url`, `address` and `transport` default to CROSSCARD_SERVER_URL, CROSSCARD_ADDRESS and CROSSCARD_TRANSPORT, and
+    `api_key` to VLLM_API_KEY.
     `pause` says what becomes of running requests: they finish (`wait`), end (`abort`), or go on under the new weights
     (`keep`, which computes their caches again, and `continue`, which does not). With None, the caller pauses the
     servers, clears their caches and resumes them. With `min_servers`, a sync goes on without those that fail.
@@ -18,4 +19,4 @@ class VLLMSync(ServerSync[VLLMControl]):
     """
 
     def _control(self, url: str, timeout: float) -> VLLMControl:
-        return VLLMControl(url, timeout)
+        return VLLMControl(url, timeout, self._api_key)

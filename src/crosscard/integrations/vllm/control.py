@@ -2,7 +2,9 @@
 
 import msgspec
 
+from crosscard.serving.control import LastSync
 from crosscard.serving.policy.served import ServedModel
+from crosscard.serving.readback import Reading
 
 CONTROL_VERSION = 2
 
@@ -36,3 +38,6 @@ class Status(msgspec.Struct, frozen=True):
     """How much of that it waited for running requests."""
     reaches_engine: bool = False
     """Whether the worker is in its engine's process, as it is on one card."""
+    last_sync: LastSync | None = None
+    readings: list[Reading] = []
+    """Only in the answer to `crosscard_read_back`."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from crosscard.integrations.vllm import readback
 from crosscard.integrations.vllm.patches import loaded, sleep
 from crosscard.integrations.vllm.worker import VLLMReceiver
 
@@ -24,6 +25,9 @@ class WorkerExtension:
     def crosscard_update(self) -> dict[str, Any]:
         receiver = VLLMReceiver.of(self)
         return receiver.answer(receiver.update)
+
+    def crosscard_read_back(self, manifest: str = "[]") -> dict[str, Any]:
+        return readback.answer(self, manifest)
 
 
 loaded.install()

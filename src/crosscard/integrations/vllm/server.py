@@ -14,7 +14,8 @@ from crosscard.serving.control import Connect, Cue, PauseMode, fallback_of, repo
 from crosscard.serving.http_api import ErrorReply, HttpApi
 from crosscard.serving.policy.served import ServedModel, merged
 from crosscard.serving.steps import CommitInSteps
-from crosscard.sync.control.messages import Resumed
+from crosscard.sync.control.messages import Resumed, rows_of
+from crosscard.sync.format.manifest import TensorSpec
 from crosscard.text import printable
 
 _EXTENSION = "crosscard.integrations.vllm.extension.WorkerExtension"
@@ -23,9 +24,9 @@ _EXTENSION = "crosscard.integrations.vllm.extension.WorkerExtension"
 class VLLMControl:
     """The `ServerControl` of a vLLM server."""
 
-    def __init__(self, url: str, timeout: float) -> None:
+    def __init__(self, url: str, timeout: float, api_key: str | None = None) -> None:
         self.url = url
-        self._api = HttpApi(url, timeout, "vLLM", "VLLM_SERVER_DEV_MODE=1")
+        self._api = HttpApi(url, timeout, "vLLM", "VLLM_SERVER_DEV_MODE=1", api_key)
         self._timeout = timeout
         self._multimodal = True
         self._left_asleep = False
@@ -86,6 +87,14 @@ class VLLMControl:
 
     def score(self, tokens: Sequence[int]) -> list[float]:
         return prompt_scores(self._api, self._model_config, tokens)
+
+    def statuses(self) -> list[Status]:
+        """What each worker says now."""
+        return self._call("crosscard_status")
+
+    def read_back(self, manifest: Sequence[TensorSpec]) -> list[Status]:
+        """Each worker's status, with its `readings` of these tensors."""
+        return self._call("crosscard_read_back", msgspec.json.encode(rows_of(manifest)).decode())
 
     def probe(self) -> None:
         self._api.request("GET", "/health")

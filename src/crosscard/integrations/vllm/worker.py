@@ -71,6 +71,7 @@ class VLLMReceiver(WorkerReceiver):
             model=msgspec.to_builtins(self._served) if describing else None,
             version=self.version,
             reaches_engine=commit.engine_is_here(),
+            last_sync=msgspec.to_builtins(self.last_sync),
         )
         return msgspec.structs.asdict(status)
 

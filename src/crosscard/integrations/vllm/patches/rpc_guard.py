@@ -11,7 +11,14 @@ from typing import Any
 from crosscard.integrations import patching
 from crosscard.integrations.vllm.opt_in import extension_methods, uses_crosscard
 
-_OURS = ("crosscard_status", "crosscard_prepare", "crosscard_update", "crosscard_commit", "crosscard_restore")
+_OURS = (
+    "crosscard_status",
+    "crosscard_prepare",
+    "crosscard_update",
+    "crosscard_commit",
+    "crosscard_restore",
+    "crosscard_read_back",
+)
 _OVERRIDE = "CROSSCARD_ALLOW_WORKER_RPC"
 
 

@@ -1,0 +1,32 @@
+"""A vLLM worker's part of `crosscard verify`."""
+
+from typing import Any
+
+import msgspec
+import torch
+
+from crosscard.errors import UsageError
+from crosscard.integrations.vllm.loaders import loader_for
+from crosscard.integrations.vllm.worker import VLLMReceiver
+from crosscard.serving.fit import fit
+from crosscard.serving.readback import Reading, read_back
+from crosscard.sync.format.manifest import parse_manifest
+
+
+def answer(worker: Any, manifest: str) -> dict[str, Any]:
+    """The worker's status, with its readings of the tensors in `manifest`. A trainer's connection is left alone."""
+    receiver = VLLMReceiver.of(worker)
+    readings: list[Reading] = []
+
+    def read() -> None:
+        target, model = receiver.target, worker.get_model()
+        if "weights" in target.asleep:
+            raise UsageError(f"The server's weights are asleep. {target.wake_advice}, then ask again.")
+        loader = loader_for(model, worker.vllm_config, target.device)
+        specs = parse_manifest(msgspec.json.decode(manifest))
+        with torch.no_grad():
+            readings.extend(
+                read_back(model, fit(model, specs, target.parts, loader.as_created, loader.holds_last_shard))
+            )
+
+    return receiver.answer(read) | {"readings": msgspec.to_builtins(readings)}

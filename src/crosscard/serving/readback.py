@@ -1,0 +1,71 @@
+"""Reads a server's live weights as checksums, to compare them with a checkpoint's. It writes nothing."""
+
+from collections.abc import Iterator, Sequence
+
+import msgspec
+import numpy as np
+import torch
+
+from crosscard.serving.fit import Fit
+from crosscard.serving.places import live_tensors, same_layout
+from crosscard.sync.flat import flat
+from crosscard.sync.format.checksum import block_keys, block_sums
+from crosscard.sync.format.image import BLOCK
+
+_PIECE_BYTES = 4 << 20
+
+
+class Digest(msgspec.Struct, frozen=True, array_like=True):
+    """Two checksums of the same values."""
+
+    ordered: int
+    unordered: int
+    """Equal for any order of the values, so that a server's own repacking is not taken for a difference."""
+
+
+class Reading(msgspec.Struct, frozen=True, array_like=True):
+    """What a worker holds of the tensor `name`: the region with this shape, strides and offset, cast to `dtype`."""
+
+    name: str
+    dtype: str = ""
+    shape: tuple[int, ...] = ()
+    strides: tuple[int, ...] = ()
+    offset: int = 0
+    digest: Digest | None = None
+    """None where the server keeps the values in a form of its own, as when it quantises them."""
+
+
+def read_back(model: torch.nn.Module, fit: Fit) -> list[Reading]:
+    """A reading for each copy that the model's loader would make of the tensors in `fit`."""
+    trace, live = fit.trace, live_tensors(model)
+    readings = [Reading(name) for name in sorted(trace.transformed)]
+    for name, source, parameter, destination in dict.fromkeys(trace.copies):
+        held = live.get(parameter)
+        if held is None or parameter in trace.rewritten or not same_layout(held, trace.layout[parameter]):
+            readings.append(Reading(name))
+        elif all(source.shape):
+            readings.append(Reading(name, str(held.dtype), *source, digest(destination.within(held), held.dtype)))
+    return readings
+
+
+def digest(values: torch.Tensor, dtype: torch.dtype) -> Digest:
+    """Of `values` as `dtype`. It depends on their shape, and not on their strides or device."""
+    sums, unordered = [], 0
+    for piece in _pieces(values, _PIECE_BYTES // dtype.itemsize):
+        size = piece.numel() * dtype.itemsize
+        data = torch.zeros(size + -size % BLOCK, dtype=torch.uint8, device=piece.device)
+        data[:size].view(dtype).view(piece.shape).copy_(piece)
+        sums.append(block_sums(flat(data)))
+        words = data.view(torch.int8 if dtype.itemsize == 1 else torch.int16).long()
+        unordered += int((words * (words * words + 1)).sum())
+    blocks = np.concatenate(sums)
+    return Digest(int((blocks * block_keys(len(blocks))).sum()) >> 1, unordered % 2**63)
+
+
+def _pieces(values: torch.Tensor, most: int) -> Iterator[torch.Tensor]:
+    if values.numel() <= most:
+        yield values
+        return
+    rows: Sequence[torch.Tensor] = values.split(max(1, most // values[0].numel())) if len(values) > 1 else (values[0],)
+    for part in rows:
+        yield from _pieces(part, most)
