@@ -26,6 +26,12 @@ def is_sharded(tensor: object) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
+def whole(tensor: Any) -> torch.Tensor:
+    """`tensor`, gathered from every rank if it is sharded."""
+    gathered: torch.Tensor = tensor.detach().full_tensor() if is_sharded(tensor) else tensor
+    return gathered.wait() if hasattr(gathered, "wait") else gathered
+
+
 def tensors_of(weights: Held) -> Mapping[str, torch.Tensor]:
     if isinstance(weights, torch.nn.Module):
         return {name: value for name, value in weights.state_dict(keep_vars=True).items() if torch.is_tensor(value)}

@@ -70,7 +70,7 @@ class Publisher:
         if not job.compare:  # there is no delta to spare the others
             peers, behind = [*peers, *behind], []
         self._outlet.begin(peers, self._checksum, rollout)
-        if source.resident:
+        if source.resident and source.derived is None:
             tally = self._encoder.encode_resident(source.resident, source.survey, self._outlet, job)
         else:
             tally = self._encoder.encode(entries, self._outlet, job)

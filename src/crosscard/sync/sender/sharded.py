@@ -9,6 +9,7 @@ import torch.distributed as dist
 from crosscard import errors
 from crosscard.sync.control.messages import Failure
 from crosscard.sync.report import Report
+from crosscard.sync.weights import whole as whole
 
 # gloo's thread needs the GIL to free a broadcast's tensor, and aborts the process if the interpreter is shutting down
 # by then. So the last broadcasts stay referenced here.
@@ -19,11 +20,6 @@ class _Outcome(msgspec.Struct):
     report: Report | None = None
     failure: Failure | None = None
     weights_touched: bool = False
-
-
-def whole(tensor: Any) -> torch.Tensor:
-    gathered: torch.Tensor = tensor.detach().full_tensor()
-    return gathered.wait() if hasattr(gathered, "wait") else gathered
 
 
 def is_other_rank() -> bool:

@@ -21,6 +21,7 @@ from crosscard.sync.format.manifest import (
     not_sent,
 )
 from crosscard.sync.report import Report
+from crosscard.sync.sender.derived import DerivedWeights
 from crosscard.sync.sender.sharded import broadcast_outcome, is_other_rank, receive_outcome, whole
 from crosscard.sync.weights import Held, Survey, check_loaded, check_tensor, device_of, is_sharded, tensors_of
 
@@ -35,9 +36,11 @@ class Source:
 
     def __init__(self, weights: Weights) -> None:
         self.held: Mapping[str, torch.Tensor] | None = None
+        self.derived = weights.recipes() if isinstance(weights, DerivedWeights) else None
+        """The recipes, where the tensors are computed as they are read."""
         self.survey: Survey | None = None
         self.device = torch.device("cpu")
-        self.sharded = False
+        self.sharded = self.derived is not None and self.derived.sharded
         self.broken = False
         """The stream itself has raised."""
         self.released = False
@@ -47,7 +50,7 @@ class Source:
         self.absent: set[int] = set()
         """Entries that the stream left out, as it gave the tensors they are tied to."""
         if isinstance(weights, torch.nn.Module | Mapping):
-            self.held = tensors_of(weights)
+            self.held = tensors_of(weights) if self.derived is None else self.derived
             weights = self.held.items()
         elif isinstance(weights, str | torch.Tensor) or not isinstance(weights, Iterable):
             raise UsageError(
@@ -81,7 +84,7 @@ class Source:
         With `look_ahead`, look past a few plain tensors, such as buffers, to see whether a stream is sharded.
         """
         if self.held is not None:
-            self.survey = Survey.of(self.held, last)
+            self.survey = Survey.of(self.held if self.derived is None else self.derived.likenesses, last)
             self.device, self.sharded = self.survey.device, self.survey.sharded
             self.survey.check_loaded()
             return
@@ -139,7 +142,7 @@ class Source:
     def drain(self) -> None:
         """Run the stream to its end: other ranks wait in its collectives, and PEFT unmerges there."""
         self._head.clear()
-        if self.survey is None or self.sharded:
+        if self.sharded or (self.survey is None and self.derived is None):
             # The limit ends an endless stream.
             deque(islice(self._items if self.broken else self._rest(), MAX_TENSORS), maxlen=0)
 

@@ -1,0 +1,1 @@
+"""PEFT models as weights: their adapters alone, or merged into the base."""
