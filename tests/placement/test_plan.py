@@ -38,7 +38,8 @@ def planned(
     inventory = None if device == "cpu" else Inventory(device, cards, env=environ)
     servers = [server] if isinstance(server, str) else server
     request = read_request(trainer, trainer_cards, servers, [server_cards] if server_cards else [], **options)
-    host = Host(environ, inventory, "/tmp/private", {role.name: install for role in request.servers})
+    installs = {role.name: install for role in request.servers}
+    host = Host(environ, inventory, "/tmp/private", installs, sglang=installs, new_key="a-new-key")
     return plan(request, host, choice or default_choice(request))
 
 

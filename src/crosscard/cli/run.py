@@ -8,7 +8,8 @@ import os
 import shlex
 import sys
 import time
-from contextlib import nullcontext, redirect_stderr
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, redirect_stderr
 from difflib import get_close_matches
 from typing import IO, TYPE_CHECKING, Annotated, Any
 
@@ -16,12 +17,13 @@ import typer
 from typer.core import TyperCommand
 
 from crosscard.cli.output import print_findings, print_unexplained
-from crosscard.errors import UsageError
+from crosscard.errors import CrosscardError, UsageError
 from crosscard.placement.names import Device, Layout, Transport
 from crosscard.text import printable
 
 if TYPE_CHECKING:
     from crosscard.placement.host import Host
+    from crosscard.placement.keys import Secrets
     from crosscard.placement.plan import Choice, Plan
     from crosscard.placement.request import Request
 
@@ -38,8 +40,25 @@ class RunCommand(TyperCommand):
             command, loose = words[at + 1], list(itertools.takewhile(lambda word: word not in ours, words[at + 2 :]))
             if loose and not (loose[0].startswith("-") and get_close_matches(loose[0], ours, cutoff=0.8)):
                 whole = shlex.quote(f"{command} {shlex.join(loose)}")
-                raise UsageError(f"{option} takes its whole command as one argument. Quote it: {option} {whole}")
+                with _hiding_keys([f"{command} {shlex.join(loose)}"]):
+                    raise UsageError(f"{option} takes its whole command as one argument. Quote it: {option} {whole}")
         return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        with _hiding_keys([*(ctx.params["server"] or ()), ctx.params["trainer"] or ""]):
+            return super().invoke(ctx)
+
+
+@contextmanager
+def _hiding_keys(commands: list[str]) -> Iterator[None]:
+    """An error may quote a command."""
+    try:
+        yield
+    except CrosscardError as error:
+        from crosscard.placement.keys import Secrets
+
+        error.args = (Secrets.of(commands, os.environ).hide(str(error)),)
+        raise
 
 
 def run(
@@ -85,10 +104,12 @@ def run(
     log: Annotated[
         str | None, typer.Option(metavar="FILE", help="Append every line here. With --quiet, a new file by default.")
     ] = None,
+    lora: Annotated[bool, typer.Option("--lora", help="Set a vLLM server up to take a LoRA adapter alone.")] = False,
 ) -> None:
-    """Run a trainer and a vLLM server on different cards."""
+    """Run a trainer and a vLLM or SGLang server on different cards."""
     from crosscard.placement.console import Stream, View
     from crosscard.placement.host import inspect_host
+    from crosscard.placement.keys import Secrets
     from crosscard.placement.launch import launch
     from crosscard.placement.plan import default_choice, plan
     from crosscard.placement.request import read_request
@@ -106,8 +127,10 @@ def run(
         sync=sync,
         server_url=server_url,
         share_cards=share_cards,
+        lora=lora,
     )
     host = inspect_host(request, device, dict(os.environ), dry_run)
+    secrets = Secrets([host.new_key, *Secrets.of([*(server or ()), trainer or ""], os.environ).keys])
     _say(*host.notes)
     probing = host.inventory is not None and not (dry_run or no_probe)
     choice = _choose(request, host, allow_debug_keys) if probing else default_choice(request)
@@ -117,7 +140,8 @@ def run(
     if host.inventory and not dry_run:
         _say(*(f"{name} runs on {host.describe(role.cards)}" for name, role in planned.roles.items()))
     if dry_run:
-        print(_as_json(planned) if json else _as_text(planned, host))
+        shown = _without(secrets, planned)
+        print(_as_json(shown) if json else _as_text(shown, host))
         return
 
     stop, interrupt = (10.0, 60.0) if stop_timeout is None else (stop_timeout, stop_timeout)
@@ -125,7 +149,7 @@ def run(
     if quiet and log is None:
         log = time.strftime(f"crosscard-%Y%m%d-%H%M%S-{os.getpid()}.log")
     with nullcontext() if log is None else _open_log(log) as file:
-        outcome = launch(planned, host.environ, deadlines, View(quiet, file))
+        outcome = launch(planned, host.environ, deadlines, View(quiet, file, secrets))
     if outcome.last_output:
         from crosscard.doctor.explain import explain_logs
 
@@ -163,6 +187,20 @@ def _choose(request: Request, host: Host, allow_debug_keys: bool) -> Choice:
 def _say(*lines: str) -> None:
     for line in lines:
         print(f"crosscard: {printable(line)}", file=sys.stderr)
+
+
+def _without(secrets: Secrets, plan: Plan) -> Plan:
+    from msgspec.structs import replace
+
+    roles = {
+        name: replace(
+            role,
+            command=tuple(map(secrets.hide, role.command)),
+            env={variable: value and secrets.hide(value) for variable, value in role.env.items()},
+        )
+        for name, role in plan.roles.items()
+    }
+    return replace(plan, roles=roles)
 
 
 def _as_json(plan: Plan) -> str:

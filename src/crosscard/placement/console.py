@@ -13,6 +13,7 @@ from typing import IO, Any
 
 import msgspec
 
+from crosscard.placement.keys import Secrets
 from crosscard.placement.request import TRAINER
 from crosscard.placement.server_log import is_routine
 from crosscard.text import printable
@@ -28,10 +29,11 @@ _CLEAR_LINE = "\r\x1b[K"
 
 
 class View(msgspec.Struct, frozen=True):
-    """`quiet` hides the servers' output. `log` is a file that gets every line."""
+    """`quiet` hides the servers' output. `log` is a file that gets every line. `secrets` reach neither."""
 
     quiet: bool = False
     log: IO[bytes] | None = None
+    secrets: Secrets = msgspec.field(default_factory=Secrets)
 
 
 class Stream(io.FileIO):
@@ -61,6 +63,7 @@ class Console:
     def __init__(self, view: View | None = None) -> None:
         view = view or View()
         self._quiet, self._log = view.quiet, view.log
+        self.secrets = view.secrets
         self._terminal = os.isatty(1)
         self._lock = threading.Lock()
         self._bar_drawn = False
@@ -68,7 +71,7 @@ class Console:
 
     def say(self, message: str, seconds: float = 1.0) -> None:
         # A reader that has stalled must not hold up the thread that stops the roles: no lock, and no long wait.
-        line = f"crosscard: {printable(message)}\n"
+        line = f"crosscard: {printable(self.secrets.hide(message))}\n"
         self.record(line)
         start = _CLEAR_LINE if self._bar_drawn and os.isatty(2) else ""
         with Stream(2, seconds) as errors:
@@ -108,9 +111,12 @@ class Relay(threading.Thread):
         self.tail: deque[str] = deque(maxlen=_TAIL_LINES)
 
     def run(self) -> None:
+        secrets, held = self._console.secrets, ""
         with self._lines:
-            while line := self._lines.readline(LINE_LIMIT):
-                text = _COLOUR_OR_CURSOR.sub("", line).rstrip("\r\n")
+            while line := held + (piece := self._lines.readline(LINE_LIMIT)):
+                text, held = secrets.hide(_COLOUR_OR_CURSOR.sub("", line).rstrip("\r\n")), ""
+                if secrets.longest and len(piece) == LINE_LIMIT and piece[-1] not in "\r\n":  # it may end inside a key
+                    text, held = text[: -secrets.longest], text[-secrets.longest :]
                 progress = line.endswith("\r")
                 if progress and not text:
                     continue

@@ -10,15 +10,17 @@ import msgspec
 from crosscard.errors import UsageError
 
 LOOPBACK = "127.0.0.1"
+_HEALTH_SECONDS = 2  # SGLang, behind a script that hides it from us, takes over 1 s to answer /health
 _WILDCARDS = {"": LOOPBACK, "0.0.0.0": LOOPBACK, "::": "::1"}
 
 
 class HttpEndpoint(msgspec.Struct, frozen=True):
-    """The host that a server binds, and its port."""
+    """The host that a server binds, its port, and the route that says when it is ready."""
 
     host: str
     port: int
     tls: bool = False
+    health: str = "/health"
 
     @classmethod
     def from_url(cls, url: str) -> "HttpEndpoint":
@@ -73,11 +75,11 @@ class HttpEndpoint(msgspec.Struct, frozen=True):
         return claim
 
     def healthy(self) -> bool:
-        """Ask /health once, through no proxy. A server that has no such route counts once it answers."""
+        """Ask once, through no proxy. A server that has no such route counts once it answers."""
         from crosscard.http_client import request  # a plan needs no HTTP library
 
         try:
             # We send nothing and use only the status, and the certificate is seldom made out to loopback.
-            return request("GET", f"{self.url}/health", timeout=1, verify=False).status in (200, 404)
+            return request("GET", self.url + self.health, timeout=_HEALTH_SECONDS, verify=False).status in (200, 404)
         except OSError:
             return False

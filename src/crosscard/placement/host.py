@@ -13,6 +13,7 @@ from crosscard.cards.mask import HIERARCHY, MASK, read_mask
 from crosscard.cards.selector import SELECTOR, read_selector
 from crosscard.placement.names import Device
 from crosscard.placement.request import Request
+from crosscard.placement.sglang_command import SglangInstall, find_sglang
 from crosscard.placement.vllm_install import VllmInstall, find_vllm
 
 _ASSUMED_CARDS = 64
@@ -21,7 +22,10 @@ _LONGEST_TEMPORARY_FOLDER = 60
 
 
 class Host(msgspec.Struct, frozen=True):
-    """`inventory` is None on the CPU, where `cpu_env` applies. `folder` is a private path that is not yet made."""
+    """`inventory` is None on the CPU, where `cpu_env` applies. `folder` is a private path that is not yet made.
+
+    `new_key` is a random one, for a server that needs a key and was given none.
+    """
 
     environ: Mapping[str, str]
     inventory: Inventory | None
@@ -29,6 +33,8 @@ class Host(msgspec.Struct, frozen=True):
     vllm: Mapping[str, VllmInstall | None] = {}
     cpu_env: Mapping[str, str] = {}
     notes: tuple[str, ...] = ()
+    sglang: Mapping[str, SglangInstall | None] = {}
+    new_key: str = msgspec.field(default_factory=secrets.token_hex)
 
     @property
     def device(self) -> Device:
@@ -62,9 +68,16 @@ def inspect_host(request: Request, device: Device, environ: Mapping[str, str], d
         for role in request.servers
         if role.vllm
     }
+    sglang = {
+        role.name: find_sglang(
+            role.command.argv, role.sglang.program, apply_changes(environ, role.command.env), not dry_run
+        )
+        for role in request.servers
+        if role.sglang
+    }
     # Only when asked: where a card has merely gone missing, vLLM's own complaint is the useful one.
     cpu_env = _hide_cards() | ({"VLLM_TARGET_DEVICE": "cpu"} if device == Device.CPU else {})
-    return Host(environ, inventory, _private_folder(), installs, cpu_env, tuple(notes))
+    return Host(environ, inventory, _private_folder(), installs, cpu_env, tuple(notes), sglang)
 
 
 def _assume_cards(device: cards.Device, environ: Mapping[str, str], needed: int) -> Inventory:

@@ -27,9 +27,9 @@ def require_cards(request: Request, host: Host) -> None:
                 f"{role.name} asks for {host.device}:{role.cards[-1]}, but there are {count} {host.device} card(s)"
                 f"{_within_masks(host)}, counted from 0. `crosscard devices` lists them."
             )
-        if role.vllm and role.vllm.workers > len(role.cards):
+        if role.server and role.server.workers > len(role.cards):
             raise UsageError(
-                f"{role.name} starts {role.vllm.workers} workers, but has {len(role.cards)} card(s). "
+                f"{role.name} starts {role.server.workers} workers, but has {len(role.cards)} card(s). "
                 "Name more in --server-cards, or lower its parallel sizes."
             )
 
@@ -74,6 +74,12 @@ def place(role: Role, layout: Layout, host: Host) -> dict[str, str | None]:
     return changes
 
 
+def placing_flags(role: Role, layout: Layout, host: Host) -> list[str]:
+    """The flags that `place` needs beside its variables."""
+    by_index = role.sglang and layout == Layout.INDEX and host.device == Device.XPU
+    return ["--base-gpu-id", str(role.cards[0])] if by_index else []
+
+
 def _require_indexable(role: Role) -> None:
     first = 0 if role.name == TRAINER else role.cards[0]
     if role.cards != tuple(range(first, first + len(role.cards))):
@@ -96,6 +102,10 @@ def _by_index(role: Role, inventory: Inventory, install: VllmInstall | None) -> 
     if inventory.device == "cuda":
         # CUDA's mask reorders, so any server can see every card and still find its own first.
         return inventory.show([*role.cards, *(card for card in range(together) if card not in role.cards)])
+    if role.sglang:
+        if "use-ray" in role.sglang.flags and role.cards[0] > 0:
+            raise UsageError(f"Under layout index, {role.name} cannot use Ray, which picks cards itself. {_USE_MASK}.")
+        return {}  # see `placing_flags`
     if role.vllm and role.vllm.number("data-parallel-rank", 0, least=0) > 0:
         raise UsageError(f"Under layout index, --data-parallel-rank would move {role.name} off its cards. {_USE_MASK}.")
     if role.vllm and role.cards[0] > 0:
@@ -114,6 +124,8 @@ def _by_worker_mask(role: Role, inventory: Inventory) -> dict[str, str | None]:
         raise UsageError(f"Layout worker-mask is for Intel cards, and these are {inventory.device}. {_USE_MASK}.")
     if role.name == TRAINER or len(role.cards) == 1:
         return inventory.show(role.cards)
+    if role.sglang:
+        raise UsageError(f"Layout worker-mask cannot mask SGLang's workers. {_USE_MASK}, or give {role.name} one card.")
     if role.vllm and role.vllm.uses_ray:
         raise UsageError(f"Layout worker-mask cannot mask Ray's workers. {_USE_MASK}, or drop Ray from {role.name}.")
     # vLLM's front end starts the driver too, so it gets one card, like the workers.
@@ -125,6 +137,9 @@ def _refuse_own_placement(role: Role, host: Host, changes: dict[str, str | None]
     option = _option(role)
     if role.vllm and "device-ids" in role.vllm.flags:
         raise UsageError(f"The command of {role.name} has --device-ids. Drop it, and name the cards with {option}.")
+    for flag, default in (("base-gpu-id", 0), ("gpu-id-step", 1)):
+        if role.sglang and role.sglang.number(flag, default, least=0) != default:
+            raise UsageError(f"The command of {role.name} has --{flag}. Drop it, and name the cards with {option}.")
     numbering = (MASK, SELECTOR, HIERARCHY, PCI_ORDER) if host.device == Device.XPU else (nvidia.VISIBLE,)
     for name in (*numbering, *_SELECTING):
         planned = changes.get(name, host.environ.get(name))

@@ -8,7 +8,7 @@ import msgspec
 
 from crosscard.cards import apply_changes
 from crosscard.errors import UsageError
-from crosscard.placement import layouts, sampling, server
+from crosscard.placement import access, layouts, sampling, server, sglang_server
 from crosscard.placement.endpoint import HttpEndpoint
 from crosscard.placement.host import Host
 from crosscard.placement.names import Device, Layout, Transport
@@ -82,13 +82,15 @@ def plan(request: Request, host: Host, choice: Choice) -> Plan:
     notes: list[str] = []
     ports = _ports(request)
     for role in request.roles:
-        additions = server.Additions(env=layouts.place(role, choice.layout, host))
+        placed = layouts.place(role, choice.layout, host)
+        additions = server.Additions(layouts.placing_flags(role, choice.layout, host), placed)
         additions.env |= choice.env.get(role.name, {})
         additions.notes += layouts.warn_of_integrated(role, host)
         endpoint = None
         if role is request.trainer:
             urls = [each.endpoint.url for each in roles.values() if each.endpoint]
             _add_for_trainer(request, apply_changes(host.environ, role.command.env), transport, urls, additions)
+            access.hand_to_trainer(role, request, host, additions)
         else:
             endpoint = _add_for_server(request, host, role, ports[role.name], address, additions)
         if address and (role is request.trainer or _syncs(request, role)):
@@ -149,8 +151,10 @@ def _ports(request: Request) -> dict[str, int]:
     for (first, port), (second, other) in itertools.combinations(named.items(), 2):
         if port == other:
             raise UsageError(f"{first} and {second} both have --port {port}. Give each its own, or leave it out.")
-    free = (port for port in itertools.count(server.DEFAULT_PORT) if port not in named.values())
-    return {role.name: named.get(role.name) or next(free) for role in request.servers}
+    for role in request.servers:
+        free = (port for port in itertools.count(server.default_port(role)) if port not in named.values())
+        named.setdefault(role.name, next(free))
+    return named
 
 
 def _add_for_server(
@@ -164,23 +168,30 @@ def _add_for_server(
             "Drop --server-url, and give the command a --port."
         )
     endpoint = endpoint or request.server_url
-    if syncs:
+    if syncs and not role.sglang:
         additions.env["VLLM_SERVER_DEV_MODE"] = "1"
         if endpoint and not endpoint.on_loopback:
             additions.notes.append(f"anyone who can reach {endpoint.host}:{endpoint.port} can pause {role.name}")
-        if request.trainer is None:
-            additions.notes.append(f"start the trainer with {ADDRESS}={address}")
+    if syncs and request.trainer is None:
+        additions.notes.append(f"start the trainer with {ADDRESS}={address}")
+    if role.sglang:
+        sglang_server.set_up(role, role.sglang, request, host, syncs, additions)
+        return endpoint
     if role.vllm is None:
         start = "" if endpoint or not request.trainer else ", and the trainer starts at once (see --server-url)"
-        additions.notes.append(f"{role.name} is not a vLLM command that crosscard knows, so it gets no flags{start}")
+        additions.notes.append(f"{role.name} is not a command that crosscard knows, so it gets no flags{start}")
         if syncs:
             additions.notes.append(f"if {role.name} starts vLLM, give that --host 127.0.0.1: its sync routes are open")
+        if request.lora:
+            additions.notes.append(f"--lora adds nothing to {role.name}: give vLLM --enable-lora and --max-lora-rank")
         return endpoint
 
     environ = apply_changes(host.environ, role.command.env)
     server.choose_dtype(role.name, role.vllm, host.cards(role.cards), additions)
     if syncs:
         server.enable_sync(role.vllm, install, host.device, additions)
+    if request.lora:
+        server.enable_lora(role.name, role.vllm, additions)
     if request.trainer:
         sampling.add_masks(request.trainer, role.vllm, install, host.device, environ, additions)
     if syncs or additions.env.get(layouts.WORKER_MASKS) or additions.env.get(layouts.OFFSET) not in (None, "0"):

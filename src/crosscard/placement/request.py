@@ -10,23 +10,32 @@ from crosscard.errors import UsageError
 from crosscard.placement.command import Command, parse_command
 from crosscard.placement.endpoint import HttpEndpoint
 from crosscard.placement.names import Layout, Transport
-from crosscard.placement.vllm_command import VllmCommand, read_vllm_command
+from crosscard.placement.sglang_command import SglangCommand, read_sglang_command
+from crosscard.placement.vllm_command import ServerCommand, VllmCommand, read_vllm_command
 
 TRAINER = "trainer"
 SERVER = "server"
 
 
 class Role(msgspec.Struct, frozen=True):
-    """`cards` ascend, and count within what the environment shows. `vllm` is set when the command starts vLLM."""
+    """`cards` ascend, and count within what the environment shows. `vllm` or `sglang` is set for such a server."""
 
     name: str
     command: Command
     cards: tuple[int, ...]
     vllm: VllmCommand | None = None
+    sglang: SglangCommand | None = None
+
+    @property
+    def server(self) -> ServerCommand | None:
+        return self.vllm or self.sglang
 
 
 class Request(msgspec.Struct, frozen=True):
-    """`sync` asks for weight sync on servers that run alone. `server_url` is for a command that does not show it."""
+    """`sync` asks for weight sync on servers that run alone, and `lora` for adapter sync.
+
+    `server_url` is for a command that does not show it.
+    """
 
     trainer: Role | None
     servers: tuple[Role, ...]
@@ -34,6 +43,7 @@ class Request(msgspec.Struct, frozen=True):
     transport: Transport = Transport.AUTO
     sync: bool = False
     server_url: HttpEndpoint | None = None
+    lora: bool = False
 
     @property
     def roles(self) -> tuple[Role, ...]:
@@ -51,6 +61,7 @@ def read_request(
     sync: bool = False,
     server_url: str | None = None,
     share_cards: bool = False,
+    lora: bool = False,
 ) -> Request:
     """Read the options of `crosscard run`. A role with no cards named takes the lowest free ones, trainer first."""
     if trainer is None and not servers:
@@ -64,6 +75,10 @@ def read_request(
             f"Got {len(servers)} --server and {len(server_cards)} --server-cards. Give one --server-cards for each "
             "server, with a comma between its cards: --server-cards 1,2."
         )
+    if lora and not servers:
+        raise UsageError(
+            "--lora sets a server up, and there is no --server. Give it to the run that starts the server."
+        )
     if server_url is not None and len(servers) > 1:
         raise UsageError("--server-url names one server. With several, give each command its own --port.")
 
@@ -73,7 +88,9 @@ def read_request(
     for number, (text, cards) in enumerate(itertools.zip_longest(servers, server_cards), start=1):
         command = parse_command(text)
         name = SERVER if number == 1 else f"{SERVER}{number}"
-        roles.append(Role(name, command, _parse_cards("--server-cards", cards), read_vllm_command(command.argv)))
+        vllm = read_vllm_command(command.argv)
+        sglang = None if vllm else read_sglang_command(command.argv)
+        roles.append(Role(name, command, _parse_cards("--server-cards", cards), vllm, sglang))
     if not share_cards:
         _refuse_overlap(roles)
     roles = _fill_cards(roles)
@@ -82,8 +99,9 @@ def read_request(
         servers=tuple(roles),
         layout=layout,
         transport=transport,
-        sync=sync,
+        sync=sync or lora,
         server_url=None if server_url is None else HttpEndpoint.from_url(server_url),
+        lora=lora,
     )
 
 
@@ -115,7 +133,7 @@ def _fill_cards(roles: Sequence[Role]) -> list[Role]:
     free = (card for card in itertools.count() if card not in taken)
     filled = []
     for role in roles:
-        wanted = min(max(role.vllm.workers, 1), 1000) if role.vllm else 1
+        wanted = min(max(role.server.workers, 1), 1000) if role.server else 1
         filled.append(
             role if role.cards else msgspec.structs.replace(role, cards=tuple(itertools.islice(free, wanted)))
         )

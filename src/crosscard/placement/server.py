@@ -16,6 +16,8 @@ BACKEND = "crosscard"
 EXTENSION = "crosscard.integrations.vllm.extension.WorkerExtension"
 BENCH_EXTENSION = "crosscard.bench.vllm.older.WorkerExtension"
 DEFAULT_PORT = 8000
+SGLANG_PORT = 30000
+_MAX_LORA_RANK = 64
 
 
 class Additions(msgspec.Struct):
@@ -30,13 +32,17 @@ def asks_for_sync(vllm: VllmCommand) -> bool:
     return vllm.transfer_backend == BACKEND or vllm.flags.get("worker-extension-cls") in (EXTENSION, BENCH_EXTENSION)
 
 
+def default_port(role: Role) -> int:
+    return SGLANG_PORT if role.sglang else DEFAULT_PORT
+
+
 def named_port(role: Role) -> int | None:
-    if role.vllm is None:
+    if role.server is None:
         text = read_flags(role.command.argv).get("port", "")
         return int(text) if text.isdecimal() and len(text) <= 5 and 0 < int(text) < 65536 else None
-    if "port" not in role.vllm.flags:
+    if "port" not in role.server.flags:
         return None
-    port = role.vllm.number("port", DEFAULT_PORT)
+    port = role.server.number("port", DEFAULT_PORT)
     if port > 65535:
         raise UsageError(f"The server's --port is {port}. Give one from 1 to 65535.")
     return port
@@ -44,16 +50,17 @@ def named_port(role: Role) -> int | None:
 
 def listen(role: Role, port: int, additions: Additions) -> HttpEndpoint | None:
     """Where the server will listen, or None when it has no TCP port that we know of."""
-    if role.vllm is None:
+    if role.server is None:
         return HttpEndpoint(read_flags(role.command.argv).get("host", LOOPBACK), port) if named_port(role) else None
-    flags = role.vllm.flags
+    flags = role.server.flags
     if flags.keys() & {"headless", "uds", "grpc"}:
         return None
     if "host" not in flags:
         additions.flags += ["--host", LOOPBACK]
-    if "port" not in flags and port != DEFAULT_PORT:
+    if "port" not in flags and port != default_port(role):
         additions.flags += ["--port", str(port)]
-    return HttpEndpoint(flags.get("host", LOOPBACK), port, tls="ssl-certfile" in flags)
+    health = "/ready" if role.sglang else "/health"  # SGLang's /health generates a token
+    return HttpEndpoint(flags.get("host", LOOPBACK), port, "ssl-certfile" in flags, health)
 
 
 def enable_sync(vllm: VllmCommand, install: VllmInstall | None, device: Device, additions: Additions) -> None:
@@ -94,6 +101,15 @@ def _add_receiver(vllm: VllmCommand, install: VllmInstall | None, device: Device
         )
     else:
         additions.flags += ["--worker-extension-cls", EXTENSION]
+
+
+def enable_lora(name: str, vllm: VllmCommand, additions: Additions) -> None:
+    if "no-enable-lora" in vllm.flags:
+        raise UsageError(f"--lora needs --enable-lora, but {name} has --no-enable-lora. Drop one of the two.")
+    if "enable-lora" not in vllm.flags:
+        additions.flags.append("--enable-lora")
+    if "max-lora-rank" not in vllm.flags:  # vLLM's own limit is 16
+        additions.flags += ["--max-lora-rank", str(_MAX_LORA_RANK)]
 
 
 def choose_dtype(name: str, vllm: VllmCommand, cards: Sequence[Card], additions: Additions) -> None:

@@ -1,4 +1,4 @@
-"""Which of a vLLM server's lines are worth a person's attention."""
+"""Which of a server's lines are worth a person's attention."""
 
 import re
 from collections.abc import Sequence
@@ -7,10 +7,12 @@ _CONTROL_ROUTES = (
     "health|version|server_info|get_world_size|is_paused|is_sleeping|pause|resume|sleep|wake_up|collective_rpc"
     "|reset_(?:prefix|encoder|mm)_cache|weight_info|update_weight_version"
     "|init_weight_transfer_engine|start_weight_update|update_weights|finish_weight_update"
+    "|ready|plugin_weight_update"
 )
 _ROUTINE = re.compile(
-    rf"""(?:\([\w .=-]+\)\ )? (?:
+    rf"""(?:\([\w .=-]+\)\ | \[[\w :.-]+\]\ )? (?:
         INFO:\ +\S+\ -\ "(?:GET|POST)\ /(?:{_CONTROL_ROUTES})/?(?:\?\S*)?\ HTTP/[\d.]+"\ 200\ OK
+      | Cache\ flushed\ successfully! | Weight\ version\ changed\.\ old_version=.*
       | (?:INFO|WARNING)\ [\d :-]+\ \[[\w./:]+\]\ (?:
             Resetting\ (?:prefix|encoder|multi-modal)\ cache\.\.\.
           | Successfully\ reset\ prefix\ cache

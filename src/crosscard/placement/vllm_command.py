@@ -4,7 +4,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -34,12 +34,15 @@ _SHORT = {
     "-dc": "diffusion-config",
 }
 # argparse takes any unambiguous prefix, and `--tensor-parallel 2` is common.
-_ABBREVIATED = re.compile(r"(tensor-p|pipeline-p|logprobs-m|max-logp|weight-t|worker-e|distributed-e|device-i).*")
+_ABBREVIATED = re.compile(
+    r"(tensor-p|pipeline-p|logprobs-m|max-logp|max-lora-r|weight-t|worker-e|distributed-e|device-i).*"
+)
 _FULL_NAMES = (
     "tensor-parallel-size",
     "pipeline-parallel-size",
     "logprobs-mode",
     "max-logprobs",
+    "max-lora-rank",
     "weight-transfer-config",
     "worker-extension-cls",
     "distributed-executor-backend",
@@ -47,8 +50,8 @@ _FULL_NAMES = (
 )
 
 
-class VllmCommand(msgspec.Struct, frozen=True):
-    """`program` is the position in argv of `vllm`, `trl` or `python`. `flags` has long names, with no dashes."""
+class ServerCommand(msgspec.Struct, frozen=True):
+    """`program` is the position in argv of the server's script or `python`. `flags` has long names, with no dashes."""
 
     program: int
     flags: dict[str, str]
@@ -62,6 +65,14 @@ class VllmCommand(msgspec.Struct, frozen=True):
     @property
     def workers(self) -> int:
         """How many workers, and so cards, this command takes on this host."""
+        raise NotImplementedError
+
+
+class VllmCommand(ServerCommand, frozen=True):
+    """A command that starts vLLM."""
+
+    @property
+    def workers(self) -> int:
         sizes = ("tensor-parallel-size", "pipeline-parallel-size", "prefill-context-parallel-size")
         replica = math.prod(self.number(size, 1) for size in sizes)
         replicas = 1 if "data-parallel-rank" in self.flags else self.number("data-parallel-size", 1)
@@ -91,7 +102,7 @@ class VllmCommand(msgspec.Struct, frozen=True):
 
 def read_vllm_command(argv: Sequence[str]) -> VllmCommand | None:
     """What `argv` asks of vLLM, or None when it starts something else. Reads the file that `--config` names."""
-    found = _find_entry(argv)
+    found = find_entry(argv, _SUBCOMMANDS, _SERVER_MODULES)
     if found is None:
         return None
     program, first_flag = found
@@ -107,11 +118,12 @@ def is_python(program: str) -> bool:
     return _PYTHON.fullmatch(os.path.basename(program)) is not None
 
 
-def _find_entry(argv: Sequence[str]) -> tuple[int, int] | None:
+def find_entry(argv: Sequence[str], subcommands: Mapping[str, str], modules: Collection[str]) -> tuple[int, int] | None:
+    """The positions of the program and its first argument, if `argv` runs one of these."""
     for position, word in enumerate(argv):
         name = os.path.basename(word).removeprefix("-m")
-        has_subcommand = name in _SUBCOMMANDS and _SUBCOMMANDS[name] in argv[position + 1 : position + 2]
-        if has_subcommand or name in _SERVER_MODULES:
+        has_subcommand = name in subcommands and subcommands[name] in argv[position + 1 : position + 2]
+        if has_subcommand or name in modules:
             pythons = [earlier for earlier in range(position) if is_python(argv[earlier])]
             by_python = pythons and ("." in name or pythons[-1] == position - 1 or argv[position - 1] == "-m")
             return pythons[-1] if by_python else position, position + 1 + has_subcommand
@@ -139,16 +151,23 @@ def _long_name(flag: str) -> str:
 
 
 def read_config(path: str) -> dict[str, str]:
+    return {
+        _long_name(key): json.dumps(value, default=str) if isinstance(value, dict) else str(value)
+        for key, value in load_config(path).items()
+        if value is not False and value != []
+    }
+
+
+def load_config(path: str) -> dict[str, Any]:
     try:
         with open(path, "rb") as file:
             data = file.read(_CONFIG_LIMIT + 1)
         if len(data) > _CONFIG_LIMIT:
             raise UsageError(f"The server's --config {path} is over {_CONFIG_LIMIT >> 20} MiB. Is it the right file?")
-        config = msgspec.yaml.decode(data, type=dict[str, Any])
-    except (OSError, msgspec.MsgspecError) as error:
+        return msgspec.yaml.decode(data, type=dict[str, Any])
+    except (OSError, msgspec.ValidationError) as error:
         raise UsageError(f"Cannot read the server's --config {path}: {error}") from None
-    return {
-        _long_name(key): json.dumps(value, default=str) if isinstance(value, dict) else str(value)
-        for key, value in config.items()
-        if value is not False and value != []
-    }
+    except msgspec.DecodeError as error:  # whose text quotes the file, and so perhaps a key
+        places = re.findall(r"line [0-9]+, column [0-9]+", str(error))
+        where = f" at {' or '.join(dict.fromkeys(places))}" if places else ""
+        raise UsageError(f"Cannot read the server's --config {path}: it is not valid YAML{where}.") from None

@@ -5,10 +5,13 @@ import re
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 import msgspec
 
 from crosscard.placement.vllm_command import is_python
+
+T = TypeVar("T")
 
 _QUERY_SECONDS = 60
 RUNNERS = ("uv", "conda", "mamba", "micromamba", "poetry", "pdm", "pixi", "pipenv", "hatch")
@@ -42,7 +45,14 @@ class VllmInstall(msgspec.Struct, frozen=True):
 
 
 def find_vllm(argv: Sequence[str], program: int, environ: Mapping[str, str], use_runner: bool) -> VllmInstall | None:
-    """Ask the interpreter behind `argv[program]`, or return None when it cannot be found or has no vLLM.
+    """Ask the interpreter behind `argv[program]`, or return None when it cannot be found or has no vLLM."""
+    return ask_interpreter(argv, program, environ, use_runner, _QUERY, VllmInstall)
+
+
+def ask_interpreter(
+    argv: Sequence[str], program: int, environ: Mapping[str, str], use_runner: bool, query: str, kind: type[T]
+) -> T | None:
+    """What the code `query` prints, as JSON, in the interpreter behind `argv[program]`.
 
     A runner such as `uv run` may install packages, so it is called only when `use_runner`.
     """
@@ -56,9 +66,9 @@ def find_vllm(argv: Sequence[str], program: int, environ: Mapping[str, str], use
         return None
     try:
         answer = subprocess.run(
-            [*python, "-c", _QUERY], env=environ, stdin=subprocess.DEVNULL, capture_output=True, timeout=_QUERY_SECONDS
+            [*python, "-c", query], env=environ, stdin=subprocess.DEVNULL, capture_output=True, timeout=_QUERY_SECONDS
         )
-        return msgspec.json.decode(answer.stdout.strip().rpartition(b"\n")[2], type=VllmInstall)
+        return msgspec.json.decode(answer.stdout.strip().rpartition(b"\n")[2], type=kind)
     except (OSError, subprocess.TimeoutExpired, msgspec.MsgspecError):
         return None
 
