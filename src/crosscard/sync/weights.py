@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -63,9 +63,9 @@ def _locate(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tuple(read(tensor) for read in _READERS)
 
 
-def _places(tensors: Mapping[str, torch.Tensor]) -> list[list[Any]]:
+def places(tensors: Collection[torch.Tensor]) -> list[list[Any]]:
     """`_locate` for many tensors. This runs before every sync, so the loops stay in C."""
-    return [list(map(read, tensors.values())) for read in _READERS]
+    return [list(map(read, tensors)) for read in _READERS]
 
 
 def check_tensor(name: str, tensor: object) -> None:
@@ -107,7 +107,7 @@ class Survey:
         self.sharded = any(map(is_sharded, tensors.values()))
         self._names = list(tensors)
         self._offloaded = [name for name, tensor in tensors.items() if _is_offloaded(tensor)]
-        self._places = None if self.sharded else _places(tensors)
+        self._places = None if self.sharded else places(tensors.values())
 
     def check_loaded(self) -> None:
         if self._offloaded:
@@ -117,6 +117,7 @@ class Survey:
     def of(cls, tensors: Mapping[str, torch.Tensor], last: "Survey | None") -> "Survey":
         # A new value that is no plain tensor fails the comparison, and gets its error from the new survey.
         with contextlib.suppress(TypeError, RuntimeError):
-            if last and not last._offloaded and last._names == list(tensors) and last._places == _places(tensors):
+            same_names = last is not None and not last._offloaded and last._names == list(tensors)
+            if last and same_names and last._places == places(tensors.values()):
                 return last
         return cls(tensors)

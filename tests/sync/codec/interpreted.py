@@ -9,11 +9,11 @@ import torch
 from crosscard.sync.codec.baseline import Snapshot
 from crosscard.sync.codec.cpu.encoder import TorchEncoder
 from crosscard.sync.codec.cpu.writer import TorchWriter
-from crosscard.sync.codec.interface import Job
+from crosscard.sync.codec.interface import MAX_SHARE, Job
 from crosscard.sync.codec.placed import place
 from crosscard.sync.codec.recorder import Recorder
 from crosscard.sync.codec.triton import encoder as fused_encoder
-from crosscard.sync.codec.triton import trial
+from crosscard.sync.codec.triton import recomputer, trial
 from crosscard.sync.codec.triton import writer as fused_writer
 from crosscard.sync.codec.triton.encoder import FusedEncoder
 from crosscard.sync.codec.triton.writer import FusedWriter
@@ -21,9 +21,13 @@ from crosscard.sync.control.messages import Frame
 from crosscard.sync.device import Device
 from crosscard.sync.format.image import Image
 from crosscard.sync.format.route import Route
+from crosscard.sync.sender import publisher
+from crosscard.sync.sender.peer import Peer
 from crosscard.sync.weights import manifest_of
+from tests.sync.adapted import Adapted, words_that_differ
 from tests.sync.cases import change, random_weights
-from tests.sync.pairs import assert_same, noise, nudge
+from tests.sync.pairs import Pair, assert_same, noise, nudge
+from tests.sync.sender import test_derived, test_snapshot
 from tests.sync.shards import SHAPES, Shard
 
 CPU = Device("cpu")
@@ -137,3 +141,53 @@ def test_values_that_are_not_finite_are_named_in_dense_frames_and_in_deltas(fuse
         assert codec.sync(stream).not_finite == ()
         tensor[at] = 1
     assert codec.sync(stream, finite=True, compare=True).not_finite == ()
+
+
+@pytest.fixture
+def fused_sender(monkeypatch):
+    """A `Sender` that uses the kernels. The interpreter's products round as NumPy's do, so `Adapted` has exact ones."""
+    monkeypatch.setattr(publisher, "make_encoder", FusedEncoder)
+    monkeypatch.setattr(FusedEncoder, "break_even", lambda *_: MAX_SHARE)
+    monkeypatch.setattr(recomputer, "kernel_agrees", lambda kind: kind.rank != 3)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_recomputed_deltas(fused_sender, address, dtype):
+    test_derived.test_deltas_are_exact_and_only_the_trained_tensor_has_a_snapshot(address, "cpu", dtype)
+
+
+def test_a_wrong_recomputation_is_caught(fused_sender, address):
+    test_derived.test_the_checksum_catches_a_recomputation_that_is_not_what_was_sent(address, "cpu")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_snapshot_in_parts(fused_sender, address, stream, monkeypatch):
+    monkeypatch.setattr(fused_encoder, "STAGE_BLOCKS", 4)
+    test_snapshot.test_a_snapshot_in_parts_with_a_gap(address, "cpu", stream, monkeypatch)
+
+
+def test_recomputed_frames_that_overflow_or_go_dense(fused_sender, address, monkeypatch):
+    monkeypatch.setattr(fused_encoder, "delta_capacity", lambda blocks: 300)
+    monkeypatch.setattr(Peer, "slow", True)  # deltas are then XORs, which must each arrive once
+    weights = Adapted()
+    held = weights.zeros()
+    with Pair(address, held, delta=True, transport="gloo") as pair:
+        pair.sync(weights)
+        for every in 16, 6, 1, 32:
+            before = {name: tensor.clone() for name, tensor in held.items()}
+            report = test_derived.sync(pair, weights.step(every), held)
+            assert report.repaired == ()
+            assert round(report.changed * report.dense_bytes / 2) == words_that_differ(before, held)
+
+
+def test_the_product_kernel_is_used_only_where_it_gives_torchs_bits(monkeypatch):
+    kind = recomputer._Kind(CPU.where, torch.Size((40, 130)), 1, torch.bfloat16, torch.bfloat16, ("", ""))
+    agrees, launch = recomputer.kernel_agrees.__wrapped__, recomputer._launch
+    assert agrees(kind)  # a product of rank 1 has no order of addition
+
+    def one_place_off(base, old, new, *results):
+        launch(base, old, new._replace(scale=new.scale + 2**-23), *results)
+
+    for wrong in one_place_off, None:
+        monkeypatch.setattr(recomputer, "_launch", wrong)
+        assert not agrees(kind)

@@ -1,13 +1,16 @@
 """When the snapshot's memory can be spared. Only the card's memory figures are stood in for."""
 
+from itertools import accumulate, pairwise
+
 import pytest
 import torch
 
 from crosscard import ResourceError
 from crosscard.sync.device import CardMemory
+from crosscard.sync.format.image import BLOCK
 from crosscard.sync.sender import snapshot as snapshot_module
 from crosscard.sync.sender.snapshot import SnapshotPolicy
-from tests.sync.pairs import Pair, assert_same, model, nudge
+from tests.sync.pairs import Pair, assert_same, model, noise, nudge
 
 GIB = 1 << 30
 
@@ -111,3 +114,53 @@ def test_a_forced_snapshot_that_the_host_cannot_hold_is_refused(address, monkeyp
     with Pair(address, model(), delta=True) as pair, pytest.raises(ResourceError, match="cpu has no room") as caught:
         pair.sync(model())
     assert not caught.value.weights_touched
+
+
+def entries_of(*gibs):
+    starts = list(accumulate((int(size * GIB) // BLOCK for size in gibs), initial=0))
+    return {index: range(*ends) for index, ends in enumerate(pairwise(starts))}
+
+
+def test_no_allocation_reaches_the_arc_a_series_cap():
+    card, sizes = Card(peak=1), []
+    card.empty = lambda size: sizes.append(size / GIB) or Card.empty(card, size)
+    assert SnapshotPolicy(9 * GIB, card, False, entries_of(1, 0.5, 1, 3, 0, *[0.5] * 7)).take(True) is None
+    assert sizes == [1.5, 1, 3, 2, 1.5]
+
+
+def test_the_entries_that_fit_are_kept_and_fewer_when_training_grows():
+    snapshot = SnapshotPolicy(10 * GIB, card := Card(peak=13), False, entries_of(6, 2, 1, 1))
+    assert snapshot.take(seen_a_step=True) is None
+    assert snapshot.left_out == [0]
+    assert snapshot.shortage.endswith("needs 10,240 MiB and a margin of 2,048 MiB, and xpu:0 has 7,168 MiB to spare")
+    card.peak = 15.5 + 4
+    snapshot.review()
+    assert snapshot.data is None
+    for _ in range(2):  # the peak still includes the first snapshot, which must not count against the second
+        assert snapshot.data is not None or snapshot.take(seen_a_step=True) is None
+        snapshot.review()
+        assert snapshot.left_out == [0, 2, 3]
+
+
+def test_a_sliver_is_not_worth_taking():
+    snapshot = SnapshotPolicy(10 * GIB, Card(peak=13), False, entries_of(9.5, 0.5))
+    assert "needs 10,240 MiB" in snapshot.take(seen_a_step=True)
+    assert snapshot.data is None
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_snapshot_in_parts_with_a_gap(address, device, stream, monkeypatch):
+    monkeypatch.setattr(snapshot_module, "PART_BYTES", BLOCK)
+    monkeypatch.setattr(SnapshotPolicy, "_spare", lambda self: (4 * BLOCK, 0))  # for all but `down`
+    sizes = {"embed": 8000, "q": 4096, "down": 9000, "bias": 5}
+    weights, held = ({name: noise((size,), device=device, seed=n) for name, size in sizes.items()} for n in (0, 1))
+    with Pair(address, held) as pair:
+        for step in range(3):
+            changed = nudge({name: each for name, each in weights.items() if name != "down"}, 0.01, seed=step)
+            nudge({"down": weights["down"], "q": held["q"]}, 0.01, seed=step + 9)
+            report = pair.sync(iter(weights.items()) if stream and step else weights)
+            assert_same(weights, held)
+        assert (report.mode, report.repaired) == ("delta", ("q",))
+        assert report.dense_reason.startswith("'down' (0 MiB) went whole, as a snapshot needs")
+        assert round(report.changed * (report.dense_bytes - weights["down"].nbytes) / 2) == changed
+        assert weights["down"].nbytes < report.wire_bytes < report.dense_bytes

@@ -8,9 +8,11 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 
 from crosscard.sync.codec.baseline import Baseline
+from crosscard.sync.codec.recomputed import Recomputed
 from crosscard.sync.control.messages import Frame, Holding
 from crosscard.sync.device import Device, Event
 from crosscard.sync.format.checksum import Totals
+from crosscard.sync.format.frames import MAX_DELTA_BLOCKS
 from crosscard.sync.format.image import Image
 
 MAX_SHARE = 0.4
@@ -44,6 +46,11 @@ class Job(NamedTuple):
     """Some entries of the last version again, which says nothing of how much a version changes."""
     finite: bool = False
     """Look for NaNs and infinities, after the cast. Where a baseline is compared with, it must hold none."""
+    lean: bool = False
+    """Use little memory, and keep none: the weights are derived, because their trainer has none to spare."""
+
+    def without_baseline(self) -> "Job":
+        return self._replace(baseline=None, compare=False)
 
     @property
     def kind(self) -> Literal["delta", "xor"]:
@@ -60,6 +67,17 @@ class Tally:
     not_finite: tuple[str, ...] = ()
     """For a `finite` job, the entries that hold a NaN or an infinity."""
 
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(self.changes + other.changes, self.deltas + other.deltas, self.not_finite + other.not_finite)
+
+
+def ship_unchanged(blocks: range, sink: Sink) -> int:
+    """Send empty deltas, so that the receivers still verify these blocks. Returns their number."""
+    firsts = blocks[::MAX_DELTA_BLOCKS]
+    for first in firsts:
+        sink.ship(Frame(sink.acquire(), "delta", first, min(MAX_DELTA_BLOCKS, blocks.stop - first), 0), None)
+    return len(firsts)
+
 
 class Encoder(ABC):
     """Turns the tensors of an image into frames, and sums them on the way."""
@@ -74,6 +92,14 @@ class Encoder(ABC):
     def encode_resident(self, tensors: Mapping[str, torch.Tensor], places: object, sink: Sink, job: Job) -> Tally:
         """Ship every entry from tensors that stay put. `places` is the same object for as long as none has moved."""
         return self.encode(enumerate(tensors[entry.name] for entry in self.image.entries), sink, job)
+
+    def encode_recomputed(self, baseline: Recomputed, sink: Sink, job: Job) -> Tally:
+        """Ship the changes of the baseline's entries. The unchanged ones are not read, and keep their checksums."""
+        tally = Tally()
+        for blocks in baseline.ranges(baseline.unchanged):
+            tally.deltas += ship_unchanged(blocks, sink)
+        entries = ((index, new.tensor()) for index, (_, new) in baseline.recipes.items())
+        return tally + self.encode(entries, sink, job._replace(baseline=baseline, compare=True))
 
     @abstractmethod
     def totals(self, sink: Sink) -> Totals:

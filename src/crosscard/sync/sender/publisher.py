@@ -9,7 +9,6 @@ import torch
 
 from crosscard.errors import ChecksumError, ProtocolError, UsageError
 from crosscard.sync.codec import make_encoder
-from crosscard.sync.codec.baseline import Baseline
 from crosscard.sync.codec.interface import MAX_SHARE, Job, Tally
 from crosscard.sync.control.messages import Holding, Sums
 from crosscard.sync.format.checksum import Totals
@@ -17,10 +16,10 @@ from crosscard.sync.format.image import Image
 from crosscard.sync.format.manifest import some
 from crosscard.sync.report import Report, Verified
 from crosscard.sync.sender.audit import Audit
+from crosscard.sync.sender.history import Comparison, History, Sent
 from crosscard.sync.sender.outlet import Outlet
 from crosscard.sync.sender.peer import Peer, replica_of
 from crosscard.sync.sender.rollout import Rollout
-from crosscard.sync.sender.snapshot import SnapshotPolicy
 from crosscard.sync.sender.source import Source
 
 Delta = bool | Literal["auto"]
@@ -40,6 +39,8 @@ class Captured(NamedTuple):
     """The receivers that are to catch up afterwards."""
     stages: dict[str, float]
     encoded_at: float
+    sent: Sent
+    compared_words: int
 
 
 class Publisher:
@@ -48,7 +49,7 @@ class Publisher:
     def __init__(self, image: Image, outlet: Outlet, delta: Delta, checksum: bool) -> None:
         self.image, self._outlet, self._delta, self._checksum = image, outlet, delta, checksum
         self._encoder = make_encoder(image, outlet.device)
-        self._snapshot = SnapshotPolicy(image.padded, outlet.device, forced=delta is True)
+        self._history = History(image, outlet.device, forced=delta is True)
         self._absent: Collection[int] = ()
         self._audit: Audit | None = None
         self._audited: list[tuple[Peer, Holding | None]] = []
@@ -63,17 +64,18 @@ class Publisher:
     ) -> Captured:
         """Encode a version. On return nothing reads the weights any more, short of a repair."""
         started = time.perf_counter()
+        # Only the checksum can promise that a recomputed tensor is what was sent. Every rank must gather each tensor.
+        self._history.expect(source.derived if self._checksum and not source.sharded else None)
         behind = self._behind(peers) if rollout else []
         peers = [peer for peer in peers if peer not in behind]
-        job, dense_reason = self._plan(peers, seen_a_step)
-        job = job._replace(finite=rollout is not None)  # a server generates nothing useful from any other
+        job, comparison, dense_reason = self._plan(peers, seen_a_step)
+        # A server generates nothing useful from weights that are not finite.
+        job = job._replace(finite=rollout is not None, lean=source.derived is not None)
         if not job.compare:  # there is no delta to spare the others
             peers, behind = [*peers, *behind], []
         self._outlet.begin(peers, self._checksum, rollout)
-        if source.resident and source.derived is None:
-            tally = self._encoder.encode_resident(source.resident, source.survey, self._outlet, job)
-        else:
-            tally = self._encoder.encode(entries, self._outlet, job)
+        tally = self._encode(source, entries, job, comparison)
+        sent = self._history.close()
         if not_finite := [name for name in tally.not_finite if rollout and name not in rollout.buffers]:
             raise UsageError(
                 f"{some(not_finite)} holds a NaN or an infinity in the server's dtype. The training has "
@@ -82,31 +84,33 @@ class Publisher:
         encoded = time.perf_counter()
         stages = {"gather": source.seconds, "encode": encoded - started - source.seconds - self._outlet.seconds["wait"]}
         self._outlet.wait(self._outlet.device.record_event())
-        return Captured(source, job, dense_reason, tally, self._encoder.totals(self._outlet), behind, stages, encoded)
+        expected, compared = self._encoder.totals(self._outlet), self.image.words - comparison.whole_bytes // 2
+        return Captured(source, job, dense_reason, tally, expected, behind, stages, encoded, sent, compared)
 
     def verify(self, version: int, captured: Captured) -> Report:
         """Have the receivers write the rest, and return once their checksums agree."""
         source, job, tally, outlet = captured.source, captured.job, captured.tally, self._outlet
         outlet.end()
-        self._snapshot.review()  # while the receivers finish
+        self._history.snapshot.review()  # while the receivers finish
         sums = outlet.sums()
         theirs = {name: max((each.stages.get(name, 0.0) for each in sums), default=0.0) for name in ("upload", "apply")}
         stages = captured.stages | outlet.seconds | theirs
         # The baseline is stale for a tied name that the last stream left out.
-        stale = set(self._absent) - source.absent if job.compare else set()
+        stale = set(filter(captured.sent.holds, set(self._absent) - source.absent)) if job.compare else set()
         wrong = self._failures(sums, captured.expected) - source.absent - stale
         if wrong or stale:
-            self._repair(wrong, stale, source, job.baseline, captured.expected)
+            self._repair(wrong, stale, captured)
         self._absent = source.absent
         pausing = 0.0 if outlet.unstaged_reason else stages.get("pause", 0.0)  # or it passed while encoding
-        cheaper = "so much changed that dense frames were cheaper" if job.compare and not tally.deltas else None
+        compared = captured.compared_words if job.compare else None
+        cheaper = "so much changed that dense frames were cheaper" if compared and not tally.deltas else None
         return Report(
             version=version,
             mode="delta" if tally.deltas else "dense",
             wire_bytes=max((peer.channel.traffic for peer in outlet.peers), default=0),
             seconds=0.0,
             dense_bytes=self.image.nbytes,
-            changed=tally.changes / max(self.image.words, 1) if job.compare else None,
+            changed=None if compared is None else tally.changes / max(compared, 1),
             dense_reason=cheaper or captured.dense_reason,
             verified=self._verified(outlet.peers),
             repaired=self._names(wrong),
@@ -118,37 +122,53 @@ class Publisher:
 
     def catch_up(self, captured: Captured, rollout: Rollout | None) -> Verified:
         """Send the version whole, from the baseline, to the receivers that lacked the last one."""
-        baseline = captured.job.baseline
-        assert baseline is not None
         indices = [index for index in range(len(self.image.entries)) if index not in self._absent]
         self._outlet.begin(captured.behind, self._checksum, rollout)
-        entries = ((index, baseline.entry(self.image, index)) for index in indices)
-        self._encoder.encode(entries, self._outlet, Job(checksum=self._checksum, repair=True))
+        entries = ((index, captured.sent.tensor(index)) for index in indices)
+        self._encoder.encode(entries, self._outlet, Job(checksum=self._checksum, repair=True, lean=captured.job.lean))
         self._outlet.end()
         if wrong := self._failures(self._outlet.sums(), captured.expected) - set(self._absent):
-            self._repair(wrong, set(), captured.source, baseline, captured.expected)
+            self._repair(wrong, set(), captured)
         return self._verified(self._outlet.peers)
+
+    def _encode(
+        self, source: Source, entries: Iterator[tuple[int, torch.Tensor]], job: Job, comparison: Comparison
+    ) -> Tally:
+        encoder, outlet, recomputed = self._encoder, self._outlet, comparison.recomputed
+        job = job._replace(compare=comparison.snapshot)
+        if not (tensors := source.resident):
+            return encoder.encode(entries, outlet, job)
+        if source.derived is None:
+            return encoder.encode_resident(tensors, source.survey, outlet, job)
+        known = {*recomputed.recipes, *recomputed.unchanged} if recomputed else ()
+        others = {index: entry.name for index, entry in enumerate(self.image.entries) if index not in known}
+        tally = Tally()
+        if others:
+            entries = ((index, tensors[name]) for index, name in others.items())
+            tally = encoder.encode(entries, outlet, job._replace(repair=recomputed is not None))
+        return tally + encoder.encode_recomputed(recomputed, outlet, job) if recomputed else tally
 
     def _behind(self, peers: Sequence[Peer]) -> list[Peer]:
         """The replicas that would cost the others their delta."""
         lacking = {replica_of(peer) for peer in peers if not peer.current}
         behind = [peer for peer in peers if replica_of(peer) in lacking]
-        return behind if self._snapshot.data is not None and len(behind) < len(peers) else []
+        return behind if self._history.is_whole and len(behind) < len(peers) else []
 
-    def _plan(self, peers: Sequence[Peer], seen_a_step: bool) -> tuple[Job, str | None]:
+    def _plan(self, peers: Sequence[Peer], seen_a_step: bool) -> tuple[Job, Comparison, str | None]:
         speed = min((peer.speed for peer in peers if not peer.transport.shares_ring), default=None)
-        filled = self._snapshot.baseline is not None
+        history, comparison = self._history, Comparison()
         reason = next((peer.holding.dense_reason for peer in peers if peer.holding and peer.holding.dense_reason), None)
         if self._delta is False:
             reason = "delta=False"
-        reason = reason or self._encoder.objection(speed, forced=self._delta is True, filled=filled)
+        reason = reason or self._encoder.objection(speed, forced=self._delta is True, filled=history.exists)
         if reason:
-            self._snapshot.drop()
-        elif not filled:
-            first = "this sync fills the snapshot" if seen_a_step else "the first sync is dense"
-            reason = self._snapshot.take(seen_a_step) or first
+            history.drop()
+        elif isinstance(found := history.open(seen_a_step), str):
+            reason = found
         elif not all(peer.current for peer in peers):
             reason = "a receiver's version is unknown"
+        else:
+            comparison = found
         # XOR needs the old values to be right, which only the checksum can promise, and each written only once.
         once = not any(peer.holding and peer.holding.aliased for peer in peers)
         packed = any(peer.slow for peer in peers)
@@ -157,7 +177,8 @@ class Publisher:
         if self._outlet.device.is_card:  # from a card, the ring too lies across a link
             speed = min(peer.speed for peer in peers)
         limit = self._encoder.break_even(speed) if weigh else MAX_SHARE
-        return Job(self._snapshot.baseline, reason is None, xor, self._checksum, limit, packed), reason
+        job = Job(history.snapshot.baseline, reason is None, xor, self._checksum, limit, packed)
+        return job, comparison, reason or comparison.whole_reason
 
     def _failures(self, sums: Sequence[Sums], expected: Totals) -> set[int]:
         if not (peers := self._outlet.peers):
@@ -170,22 +191,21 @@ class Publisher:
             self._audit, self._audited = Audit(self.image, holdings), held
         return self._audit.failures(expected, [each.totals for each in sums]) if self._checksum else set()
 
-    def _repair(
-        self, wrong: set[int], stale: set[int], source: Source, baseline: Baseline | None, expected: Totals
-    ) -> None:
-        indices = sorted(wrong | stale)
-        if source.resident:
-            tensors = [source.resident[self.image.entries[index].name] for index in indices]
-        elif baseline is not None:
-            tensors = [baseline.entry(self.image, index) for index in indices]
+    def _repair(self, wrong: set[int], stale: set[int], captured: Captured) -> None:
+        indices, source, expected = sorted(wrong | stale), captured.source, captured.expected
+        if resident := source.resident:
+            tensors = (resident[self.image.entries[index].name] for index in indices)
+        elif all(map(captured.sent.holds, indices)):
+            tensors = (captured.sent.tensor(index) for index in indices)
         else:
             raise self._failed(wrong, "and the stream that held them has passed. Send the version again")
         if self._verified(self._outlet.peers) == "transfer":
             raise self._failed(wrong, "on their way to a receiver's own loader. Send the version again")
-        job = Job(baseline if source.resident else None, checksum=self._checksum, repair=True)
+        baseline = captured.job.baseline if resident else None
+        job = Job(baseline, checksum=self._checksum, repair=True, lean=captured.job.lean)
         self._encoder.encode(zip(indices, tensors, strict=True), self._outlet, job)
         # A copy from the baseline must still match the sum of what the stream gave.
-        renewed = indices if source.resident else sorted(stale)
+        renewed = indices if resident else sorted(stale)
         expected[renewed] = self._encoder.totals(self._outlet)[renewed]
         self._outlet.end()
         if still := self._failures(self._outlet.sums(), expected) - source.absent:

@@ -32,6 +32,9 @@ class _Window:
     slot: int
     buffer: Flat
     first: int
+    job: Job
+    run_end: int
+    """That of the baseline's run, which no frame leaves."""
     blocks: int = 0
     count: int = 0
     changes: list[Changes] | None = field(default_factory=list)
@@ -62,31 +65,34 @@ class TorchEncoder(Encoder):
             plain = bytes_of(tensor) if first < end and is_plain(tensor, dtype, self.device.where) else None
             block = first
             self._exponents = exponents = finite.exponent_bits(dtype) if job.finite else 0
+            run_end, held = job.baseline.run(first) if job.baseline and first < end else (0, True)
+            own = job if held else job.without_baseline()
             while block < end:
-                if window and (window.first + window.blocks != block or window.blocks == SLOT_BLOCKS):
-                    self._flush(window, sink, job, tally)
+                follows = window and window.first + window.blocks == block and window.run_end == run_end
+                if window and (not follows or window.blocks == SLOT_BLOCKS):
+                    self._flush(window, sink, tally)
                     window = None
                 if window is None:
                     slot = sink.acquire()
-                    window = _Window(slot, flat(sink.buffers[slot]), block)
+                    window = _Window(slot, flat(sink.buffers[slot]), block, own, run_end)
                 blocks = min(end - block, STEP, SLOT_BLOCKS - window.blocks)
                 start, size = (block - first) * BLOCK, blocks * BLOCK
-                data = (self._scratch if job.compare else window.buffer[window.blocks * BLOCK :])[:size]
+                data = (self._scratch if own.compare else window.buffer[window.blocks * BLOCK :])[:size]
                 if plain is None:
                     stage(data, tensor, dtype, start)
-                elif job.compare and start + BLOCK <= len(plain):  # read in place, all but a last partial block
+                elif own.compare and start + BLOCK <= len(plain):  # read in place, all but a last partial block
                     blocks = min(blocks, (len(plain) - start) // BLOCK)
                     data = plain[start : start + blocks * BLOCK]
                 else:
                     pad(data, plain[start : start + size])
-                self._take(data, slice(block, block + blocks), window, job)
+                self._take(data, slice(block, block + blocks), window, own)
                 window.blocks += blocks
                 block += blocks
             if self._exponents != exponents:
                 tally.not_finite += (self.image.entries[index].name,)
             tensor = plain = data = self._scratch  # the stream may need that memory for its next tensor
         if window:
-            self._flush(window, sink, job, tally)
+            self._flush(window, sink, tally)
         if not job.repair:
             self._estimate_share()
         return tally
@@ -121,13 +127,16 @@ class TorchEncoder(Encoder):
         if window.changes is None or count > _MANY or window.count > job.limit * SLOT_BLOCKS * WORDS:
             window.changes = None
             return False
+        afresh = job.baseline is not None and not job.baseline.exact
+        if job.checksum and afresh:
+            self._sums[blocks] = block_sums(data)
         if count:
             places = self._finder.places()
             values, before = new.take(places), old.take(places)
             old[places] = values
             if self._exponents and finite.any_in_words(values, places, self._exponents):
                 self._exponents = 0
-            if job.checksum:
+            if job.checksum and not afresh:
                 terms = np.subtract(values, before, dtype=np.int64).view(np.uint64)
                 terms *= WORD_KEYS.take(places & (WORDS - 1))
                 self._sums[blocks] += span_totals(terms, places.searchsorted(_EDGES[: len(new) // WORDS + 1]))
@@ -135,8 +144,8 @@ class TorchEncoder(Encoder):
             window.changes.append((places.astype(np.int32), values ^ before if job.xor else values))
         return True
 
-    def _flush(self, window: _Window, sink: Sink, job: Job, tally: Tally) -> None:
-        slot, first, blocks = window.slot, window.first, window.blocks
+    def _flush(self, window: _Window, sink: Sink, tally: Tally) -> None:
+        slot, first, blocks, job = window.slot, window.first, window.blocks, window.job
         frame = Frame(slot, "dense", first, blocks, blocks * BLOCK)
         tally.changes += window.count
         if job.baseline and job.compare and (window.changes is None or window.count > MAX_SHARE * blocks * WORDS):

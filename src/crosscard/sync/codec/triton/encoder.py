@@ -8,10 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from crosscard.sync.codec.interface import MAX_SHARE, Encoder, Job, Sink, Tally
+from crosscard.sync.codec.interface import MAX_SHARE, Encoder, Job, Sink, Tally, ship_unchanged
+from crosscard.sync.codec.recomputed import Recomputed
 from crosscard.sync.codec.tensor_bytes import is_plain, stage
 from crosscard.sync.codec.triton import kernels
 from crosscard.sync.codec.triton.launch import settings_for
+from crosscard.sync.codec.triton.recomputer import Recomputer
 from crosscard.sync.codec.triton.totals import CardTotals
 from crosscard.sync.control.messages import Frame
 from crosscard.sync.device import Device, Event, reached
@@ -39,6 +41,8 @@ class _Span(NamedTuple):
     stage: torch.Tensor
     stage_first: int = -1
     counted: bool = False
+    recomputer: Recomputer | None = None
+    """Computes the blocks and their baseline for each launch, in place of a stage."""
 
     def cut(self, blocks: int) -> Iterator["_Span"]:
         for start in range(0, self.blocks, blocks):
@@ -51,6 +55,17 @@ class _Launch(NamedTuple):
     capacity: int
     changes: torch.Tensor
     counted: Event
+    compared: int
+    """How many of the span's blocks were read."""
+
+
+def _runs(span: _Span, job: Job) -> Iterator[tuple[_Span, bool]]:
+    """The span's part of each of the baseline's runs, and whether that is held."""
+    first, end = span.first, span.first + span.blocks
+    while first < end:
+        stop, held = job.baseline.run(first) if job.baseline else (end, True)
+        yield span._replace(first=first, blocks=min(stop, end) - first), held
+        first = stop
 
 
 def cheaper_dense_above(link: float, seconds_a_change: float) -> float:
@@ -94,9 +109,23 @@ class FusedEncoder(Encoder):
 
     def encode(self, entries: Iterable[tuple[int, torch.Tensor]], sink: Sink, job: Job) -> Tally:
         # A delta launch may be followed by a dense or a second one, so its stage must last while the next is filled.
-        while len(self._stages) < 1 + job.compare:
-            self._stages.append(self.device.empty(min(STAGE_BLOCKS, self.image.blocks) * BLOCK))
-        return self._run(self._staged(entries), sink, job)
+        stages = 1 + job.compare
+        blocks = min(STAGE_BLOCKS, stages * SLOT_BLOCKS) if job.lean else STAGE_BLOCKS
+        if job.lean:
+            self._free_stages()
+        try:
+            while len(self._stages) < stages:
+                self._stages.append(self.device.empty(min(blocks, self.image.blocks) * BLOCK))
+            return self._run(self._staged(entries, blocks), sink, job)
+        finally:
+            if job.lean:
+                self._free_stages()
+
+    def encode_recomputed(self, baseline: Recomputed, sink: Sink, job: Job) -> Tally:
+        recomputer = Recomputer(baseline)
+        ranges = baseline.ranges([*baseline.recipes, *baseline.unchanged])
+        spans = [_Span(each.start, len(each), self._nothing, recomputer=recomputer) for each in ranges]
+        return self._run(spans, sink, job._replace(baseline=None, compare=True))
 
     def totals(self, sink: Sink) -> Totals:
         return self._totals.read(sink.wait)
@@ -127,18 +156,22 @@ class FusedEncoder(Encoder):
         self._entries = self._entry_table(addresses)
         return parked
 
-    def _staged(self, entries: Iterable[tuple[int, torch.Tensor]]) -> Iterator[_Span]:
+    def _free_stages(self) -> None:
+        self._stages.clear()
+        self._stage_views.clear()
+
+    def _staged(self, entries: Iterable[tuple[int, torch.Tensor]], room: int) -> Iterator[_Span]:
         """Copy tensors into a stage as they come, and yield it when it is full or the image's order breaks."""
         first = filled = 0
         for index, tensor in entries:
             block, end = self.image.starts[index : index + 2]
             while block < end:
-                if filled and (first + filled != block or filled == STAGE_BLOCKS):
+                if filled and (first + filled != block or filled == room):
                     yield _Span(first, filled, self._stages[0], first)
                     self._stages.rotate()
                     filled = 0
                 first = first if filled else block
-                blocks = min(end - block, STAGE_BLOCKS - filled)
+                blocks = min(end - block, room - filled)
                 self._stage(index, tensor, filled * BLOCK, (block - self.image.starts[index]) * BLOCK, blocks)
                 filled += blocks
                 block += blocks
@@ -170,16 +203,19 @@ class FusedEncoder(Encoder):
             with torch.inference_mode():  # in which the table may have been made
                 self._entries[:, -1].zero_()
         self._unflagged = False
+        compared = 0
         for span in spans:
-            if job.compare:
-                self._todo.append(span)
+            for part, held in _runs(span, job):
+                if job.compare and held:
+                    compared += part.blocks
+                    self._todo.append(part)
+                else:
+                    self._send_dense(part, sink, job if held else job.without_baseline())
                 self._advance(sink, job, tally, busy=span.stage)
-            else:
-                self._send_dense(span, sink, job)
         self._totals.start()  # every block has been summed, whatever remains to be sent
-        if job.compare:
-            self._advance(sink, job, tally, busy=None)
-            self._usual_share = tally.changes / max(self.image.words, 1)
+        self._advance(sink, job, tally, busy=None)
+        if compared * 8 >= self.image.blocks > 0:  # a few small tensors say little of the next version
+            self._usual_share = tally.changes / (compared * WORDS)
         if job.finite:
             tally.not_finite = self._flagged(sink)
             self._unflagged = not tally.not_finite
@@ -210,18 +246,44 @@ class FusedEncoder(Encoder):
         slot, capacity = sink.acquire(), 0 if only_count else delta_capacity(span.blocks)
         counter, count = next(self._counters)
         counter.zero_()
-        arguments = self._arguments(span, sink, job, slot)
-        kernels.encode[(span.blocks,)](*arguments, counter, capacity, int(job.xor), num_warps=self._warps.encode)
+        options, compared = (counter, capacity, int(job.xor)), span.blocks
+        if span.recomputer:
+            compared = self._launch_pieces(span, span.recomputer, sink.buffers[slot], options)
+        else:
+            arguments = self._arguments(span, sink, job, slot)
+            kernels.encode[(span.blocks,)](*arguments, *options, 0, 0, num_warps=self._warps.encode)
         with self.device.side_stream(self.device.record_event(), "counts"):
             count.copy_(counter, non_blocking=True)
-            self._launches.append(_Launch(span, slot, capacity, count, self.device.record_event()))
+            self._launches.append(_Launch(span, slot, capacity, count, self.device.record_event(), compared))
+
+    def _launch_pieces(self, span: _Span, source: Recomputer, out: torch.Tensor, options: tuple[object, ...]) -> int:
+        """Fill one frame an entry at a time, with no wait between them. Returns how many blocks that reads."""
+        out[: 8 * span.blocks].zero_()  # the header, for the blocks that no launch covers
+        compared = 0
+        for index, first, blocks in source.pieces(span.first, span.blocks):
+            source.load(index, old_too=True)
+            start, earlier = self.image.starts[index], first - span.first
+            old = source.old[(first - start) * BLOCK :] if first > start else source.old
+            arguments = self._entries, self._owners, source.new, start, old, self._totals.sums, out, first, *options
+            kernels.encode[(blocks,)](*arguments, earlier, span.blocks - earlier - blocks, num_warps=self._warps.encode)
+            compared += blocks
+        return compared
 
     def _settle(self, launch: _Launch, sink: Sink, job: Job, tally: Tally) -> None:
         sink.wait(launch.counted)
         span, slot, capacity, count = launch.span, launch.slot, launch.capacity, int(launch.changes)
-        share = count / (span.blocks * WORDS)
+        share = count / (max(launch.compared, 1) * WORDS)
         self._share = max(share, min(self._usual_share, job.limit))
         tally.changes += 0 if span.counted else count
+        if span.recomputer and (share > job.limit or count > capacity):
+            sink.give_back(slot)
+            span.recomputer.forget_old()
+            if share > job.limit or span.blocks == 1:
+                tally.deltas += self._send_pieces(span, span.recomputer, sink)
+            else:  # no baseline remembers which blocks found room, so all are computed again
+                halves = span._replace(counted=True).cut(-(-span.blocks // 2) if capacity else span.blocks)
+                self._todo.extendleft(reversed(list(halves)))
+            return
         if share > job.limit:
             sink.give_back(slot)
             self._send_dense(span, sink, job)
@@ -235,6 +297,16 @@ class FusedEncoder(Encoder):
             tally.deltas += 1
         if count > capacity:  # the blocks that found no room still differ from the baseline
             self._todo.appendleft(span._replace(counted=True))
+
+    def _send_pieces(self, span: _Span, source: Recomputer, sink: Sink) -> int:
+        """Send whole the blocks that may have changed. Returns the number of empty deltas between them."""
+        block, deltas = span.first, 0
+        for index, first, blocks in source.pieces(span.first, span.blocks):
+            deltas += ship_unchanged(range(block, first), sink)
+            source.load(index, old_too=False)
+            self._send_dense(_Span(first, blocks, source.new, self.image.starts[index]), sink, Job())
+            block = first + blocks
+        return deltas + ship_unchanged(range(block, span.first + span.blocks), sink)
 
     def _send_dense(self, span: _Span, sink: Sink, job: Job) -> None:
         for part in span.cut(SLOT_BLOCKS):

@@ -80,9 +80,12 @@ def _count_bits(x):
     return ((((x + (x >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["stage_first", "first", "capacity", "xor"])
-def encode(entries, owners, stage, stage_first, snapshot, sums, out, first, counter, capacity, xor):
-    """Make a delta payload in one pass. A block that finds no room is counted, but neither sent nor kept."""
+@triton.jit(do_not_specialize=["stage_first", "first", "capacity", "xor", "earlier", "later"])
+def encode(entries, owners, stage, stage_first, snapshot, sums, out, first, counter, capacity, xor, earlier=0, later=0):
+    """Make a delta payload in one pass. A block that finds no room is counted, but neither sent nor kept.
+
+    Several launches can make one frame: it has `earlier` blocks before those of this one, and `later` ones after.
+    """
     program = tl.program_id(0)
     block = first + program
     row, column = tl.arange(0, LANES // ROW), tl.arange(0, ROW)
@@ -102,10 +105,10 @@ def encode(entries, owners, stage, stage_first, snapshot, sums, out, first, coun
     start = tl.atomic_add(counter, count, sem="relaxed")
     fits = start + count <= capacity
     payload = out.to(tl.pointer_type(tl.int32))
-    tl.store(payload + 2 * program, start)
-    tl.store(payload + 2 * program + 1, tl.where(fits, count, 0))
+    tl.store(payload + 2 * (earlier + program), start)
+    tl.store(payload + 2 * (earlier + program) + 1, tl.where(fits, count, 0))
     rounds = tl.where(fits, tl.max(counts), 0)
-    at = 2 * tl.num_programs(0) + start + tl.cumsum(counts, 0) - counts
+    at = 2 * (earlier + tl.num_programs(0) + later) + start + tl.cumsum(counts, 0) - counts
     new_words, old_words = address.to(tl.pointer_type(tl.uint16)), kept.to(tl.pointer_type(tl.uint16))
     exponents, faults = tl.load(entry + 3).to(tl.uint32), tl.zeros_like(masks)
     while rounds > 0:

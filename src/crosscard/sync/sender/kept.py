@@ -1,0 +1,62 @@
+"""What a sender keeps of derived weights in place of a snapshot: a copy of each frozen tensor's low-rank terms."""
+
+import weakref
+from collections.abc import Mapping
+
+import torch
+
+from crosscard.sync.codec.recipe import Recipe
+from crosscard.sync.codec.recomputed import Recomputed
+from crosscard.sync.device import Device
+from crosscard.sync.format.image import Image
+from crosscard.sync.weights import places
+
+
+class KeptRecipes:
+    """The last version's recipes for the entries with a frozen base."""
+
+    def __init__(self) -> None:
+        self.recipes: dict[int, Recipe] = {}
+        self._stamps: dict[int, object] = {}
+        self._given: Mapping[int, Recipe] = {}
+        self._factors: list[torch.Tensor] = []
+        self._copies: list[torch.Tensor] = []
+        self._places: object = None
+
+    def baseline(self, recipes: Mapping[int, Recipe], image: Image, device: Device) -> Recomputed:
+        """For a version with these `recipes`. It leaves out any entry whose base is not what it was."""
+        pairs, unchanged = {}, []
+        for index, new in recipes.items():
+            if self._stamps.get(index) == _stamp(new.base):
+                old = self.recipes[index]
+                if (old.terms or new.terms) and image.sizes[index]:
+                    pairs[index] = old, new
+                else:
+                    unchanged.append(index)
+        return Recomputed(image, device, pairs, unchanged)
+
+    @torch.no_grad()
+    def keep(self, recipes: Mapping[int, Recipe]) -> None:
+        """These have been encoded, and are the last version from now on."""
+        self._stamps = {}
+        if recipes != self._given or places(self._factors) != self._places:
+            self._given, self.recipes, self._copies = {}, {}, []  # frees the old copies first
+            self._factors = [each for recipe in recipes.values() for term in recipe.terms for each in term[:2]]
+            with torch.inference_mode(False):  # a later call may write them outside inference mode
+                self._copies = [torch.empty_like(each) for each in self._factors]
+            copies = iter(self._copies)
+            for index, recipe in recipes.items():
+                terms = tuple(term._replace(left=next(copies), right=next(copies)) for term in recipe.terms)
+                self.recipes[index] = Recipe(recipe.base, terms, frozen=True)
+            self._given, self._places = recipes, places(self._factors)
+        if self._copies:
+            torch._foreach_copy_(self._copies, self._factors)
+        self._stamps = {index: _stamp(recipe.base) for index, recipe in recipes.items()}
+
+
+def _stamp(tensor: torch.Tensor) -> object:
+    """Equal until the tensor is written or replaced. Only a write through another alias, such as `.data`, hides."""
+    if tensor.is_inference():  # which counts no writes
+        return object()
+    # New memory can have the old address, but is another storage.
+    return weakref.ref(tensor.untyped_storage()), tensor.data_ptr(), tensor.stride(), tensor._version
