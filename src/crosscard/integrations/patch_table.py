@@ -104,6 +104,22 @@ PATCHES = {
         "0.21 to 0.36",
         "stop",
     ),
+    "adapter-name": Patch(
+        "vllm",
+        ("vllm.entrypoints.openai.models.serving", "vllm.entrypoints.openai.serving_models"),
+        ("OpenAIServingModels.__init__",),
+        "With `--enable-lora`, a request must be able to name the synced adapter. Without this, adapters are merged.",
+        "0.21 to 0.31",
+        "avoid",
+    ),
+    "adapter-slot": Patch(
+        "vllm",
+        ("vllm.lora.worker_manager",),
+        ("WorkerLoRAManager._load_adapter", "LRUCacheLoRAModelManager.activate_adapter", "LoRAModel"),
+        "The synced adapter has no file, and must come back from an eviction as it was last written.",
+        "0.21 to 0.31",
+        "avoid",
+    ),
     "offset-variable": Patch(
         "vllm",
         ("vllm.envs",),
@@ -183,6 +199,14 @@ PATCHES = {
         "A trainer must take the launcher's server, keep off `DataParallel`, and log the sync's metrics.",
         _ALL_TRL,
         "refuse",
+    ),
+    "trl-lora": Patch(
+        "trl",
+        ("trl.generation.vllm_generation",),
+        ("VLLMGeneration.sync_weights",),
+        "A PEFT model must be sent as it is, without TRL's merge, and generation must name its adapter.",
+        _ALL_TRL,
+        "report",
     ),
     "trl-without-vllm": Patch(
         "trl",
