@@ -110,7 +110,7 @@ class _Trial:
         self._said = []
         sites = {role.name: self._fit(role, self._sites(role, layout), remedied) for role in self._request.roles}
         for role in self._request.roles:
-            workers = sites[role.name][: role.vllm.workers if role.vllm else None]
+            workers = sites[role.name][: role.server.workers if role.server else None]
             self._read_memory(role, workers)
             if len(workers) > 1:
                 self._broadcast(COLLECTIVE[self._inventory.device], workers, f"within {role.name}")
@@ -224,7 +224,7 @@ def _failure(probes: Sequence[Probe]) -> Probe | None:
 
 def _own_pythons(role: Role, inventory: Inventory) -> list[str]:
     env = apply_changes(inventory.env, role.command.env)
-    words = find_interpreter(role.command.argv[role.vllm.program if role.vllm else 0], env) or []
+    words = find_interpreter(role.command.argv[role.server.program if role.server else 0], env) or []
     return list(filter(is_python, words))  # A script's first line may go through `env`, or add options.
 
 
