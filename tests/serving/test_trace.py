@@ -37,6 +37,12 @@ class Model(torch.nn.Module):
             self._process(self)
 
 
+class ByLayer(Model):
+    def reload_layers(self, layers, tensors):
+        assert layers == [self]
+        self.reload(tensors)
+
+
 def copy(model, tensor):
     model.weight.data.copy_(tensor)
 
@@ -84,16 +90,18 @@ CASES = {
     "folded": ({"load": fold}, "transforms 'weight'"),
     "repeated": ({"load": copy, "shape": (2, 4, 4)}, "repeats values of 'w'"),
     "derived from": ({"load": copy, "process": derive}, "derives '.scaled'"),
-    "turned afterwards": ({"load": copy, "process": lambda m: m.weight.copy_(m.weight.t().clone())}, "after loading"),
+    "turned afterwards": ({"load": copy, "process": lambda m: m.weight.copy_(m.weight.t().clone())}, None),
+    "doubled afterwards": ({"load": copy, "process": lambda model: model.weight.mul_(2)}, "after loading"),
 }
 
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("card", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("case", CASES)
-def test_routes_or_the_fallback_give_what_the_loader_gives(case, where, tmp_path):
+@pytest.mark.parametrize("kind", [Model, ByLayer])
+def test_routes_or_the_fallback_give_what_the_loader_gives(kind, case, where, tmp_path):
     options, reason = CASES[case]
     device = torch.device("cpu" if where == "cpu" else f"{torch.accelerator.current_accelerator().type}:0")
-    model, reference = Model(**options).to(device), Model(**options).to(device)
+    model, reference = kind(**options).to(device), Model(**options).to(device)
     target = ModelTarget(model, device, model)
     weights = {"w": WEIGHTS["w"].to(device, copy=True)}
     target.accept(manifest_of(weights))
@@ -112,7 +120,8 @@ def test_routes_or_the_fallback_give_what_the_loader_gives(case, where, tmp_path
         assert (target.fallback, report.mode, report.verified) == (None, "delta", "weights")
     else:
         assert reason in target.fallback
-        assert (report.mode, report.verified) == ("dense", "transfer")
+        by_layer = kind is ByLayer and case != "read"  # nothing shows where a number that was read goes
+        assert (report.mode, report.verified) == ("delta" if by_layer else "dense", "transfer")
 
 
 def test_a_tensor_of_which_the_loader_takes_only_the_start_is_refused():

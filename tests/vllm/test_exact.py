@@ -36,7 +36,7 @@ def test_data_parallel_engines(tmp_path):
         assert len(sync.send(model).paths) == 2
 
 
-def test_experts_by_the_fallback_at_a_tcp_address(tmp_path):
+def test_packed_experts_at_a_tcp_address(tmp_path):
     path = models.save_tiny("moe", tmp_path / "moe")
     address, token = f"tcp://127.0.0.1:{free_port()}", "a-token-for-this-test-alone"
     with (
@@ -49,8 +49,7 @@ def test_experts_by_the_fallback_at_a_tcp_address(tmp_path):
             next(steps)
             report = sync.send(model)
         # The CPU kernel packs the experts in place, at the same shape, which only the proof can notice.
-        assert (report.mode, report.verified) == ("dense", "transfer")
-        assert "experts" in report.dense_reason
+        assert report.verified == "weights"
         model.save_pretrained(tmp_path / "trained")
         assert_refuses_to_load_from_elsewhere(server, path)
         assert not any(server.rpc("differences_from", str(tmp_path / "trained")))

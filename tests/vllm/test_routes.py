@@ -24,9 +24,9 @@ def build(tmp_path_factory):
         from vllm.engine.arg_utils import EngineArgs
         from vllm.model_executor.model_loader import get_model
 
-        def build(path):
+        def build(path, **options):
             config = EngineArgs(
-                path, dtype="bfloat16", enforce_eager=True, skip_tokenizer_init=True, max_model_len=64
+                path, dtype="bfloat16", enforce_eager=True, skip_tokenizer_init=True, max_model_len=64, **options
             ).create_engine_config()
             with set_current_vllm_config(config):
                 if not distributed.model_parallel_is_initialized():
@@ -65,7 +65,11 @@ def write(target, weights):
     dtypes = target.accept(specs(weights))
     assert dtypes.keys() == weights.keys()
     routes = target.open()
-    if routes is None:
+    if routes is None and (split := target.split()):
+        routes = split.routes
+        for group in split.groups:
+            target.load_groups({name: weights[name].to(dtypes[name], copy=True) for name in group.names})
+    elif routes is None:
         target.load((name, tensor.to(dtypes[name], copy=True)) for name, tensor in weights.items())
     for route in routes or ():
         source = weights[route.name].to(dtypes[route.name]).contiguous()
@@ -134,7 +138,7 @@ def after_loading(monkeypatch, change):
     monkeypatch.setattr(UnquantizedLinearMethod, "process_weights_after_loading", processed)
 
 
-def test_square_weights_transposed_after_loading_fall_back(tiny, build, target_of, tmp_path, monkeypatch):
+def test_square_weights_transposed_after_loading_are_routed(tiny, build, target_of, tmp_path, monkeypatch):
     def transpose(layer):
         assert layer.weight.shape[0] == layer.weight.shape[1]
         layer.weight.data = layer.weight.data.t().contiguous()
@@ -144,7 +148,7 @@ def test_square_weights_transposed_after_loading_fall_back(tiny, build, target_o
     addresses = [parameter.data_ptr() for parameter in model.parameters()]
     weights, saved = trained(tiny["qwen"], tmp_path)
     write(target, weights)
-    assert target.fallback == "vLLM transforms 'model.layers.0.self_attn.o_proj.weight' after loading it"
+    assert target.fallback is None
     assert_same(model, build(saved)[0])
     assert [parameter.data_ptr() for parameter in model.parameters()] == addresses
 

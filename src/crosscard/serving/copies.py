@@ -1,6 +1,6 @@
 """Copies of the weights that a model keeps for its kernels, and that neither a route nor a load renews."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import combinations_with_replacement
 from operator import is_
@@ -60,7 +60,19 @@ class Copies:
             if next(module.parameters(), None) is not None
             for path, table in _tables_in(vars(module), prefix, _DEPTH, seen)
         ]
+        self._by_id = {id(table.live): table for table in self._tables}
         self._watch()
+
+    def note_layers(self, layers: Iterable[torch.nn.Module]) -> None:
+        """`note`, where only these modules were loaded. It is quick, unless the load has given them new helpers."""
+        seen: set[int] = set()
+        weighted = (layer for layer in layers if next(layer.parameters(), None) is not None)
+        for live in [live for layer in weighted for _, live in _tables_in(vars(layer), "", _DEPTH, seen)]:
+            if (table := self._by_id.get(id(live))) is None:
+                self.note()
+                return
+            table.loaded.clear()
+            table.loaded.update(members(live))
 
     def made(self) -> list[str]:
         """The path of each copy."""

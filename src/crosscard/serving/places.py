@@ -1,6 +1,7 @@
 """Notices when something other than a sync replaces a part of the server's model."""
 
 from collections.abc import Collection
+from itertools import chain
 from operator import is_
 from typing import Any
 
@@ -9,8 +10,15 @@ import torch
 from crosscard.serving.holdings import holdings, storage_of
 
 
+def plain_name(name: str) -> str:
+    """A server that takes LoRA adapters wraps its layers. This is the name that it would have without them."""
+    return name.replace(".base_layer", "")
+
+
 def live_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    return dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
+    """Every parameter and buffer, under each of its plain names."""
+    named = chain(model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False))
+    return {plain_name(name): tensor for name, tensor in named}
 
 
 def same_layout(one: torch.Tensor, other: torch.Tensor) -> bool:
@@ -62,7 +70,7 @@ class Places:
                 return name  # freed, or tied otherwise than it was
             if here != there:
                 left[here] = name
-        added = (name for name, _ in self._model.named_parameters() if name not in self._views)
+        added = (name for name, _ in self._model.named_parameters() if plain_name(name) not in self._views)
         still_read = (
             left[storage_of(each.tensor)] for each in holdings(self._model) if storage_of(each.tensor) in left
         )

@@ -1,22 +1,22 @@
 """A server worker's model, as something that a receiver writes into."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from fnmatch import fnmatchcase
-from typing import Protocol
+from typing import Protocol, cast, runtime_checkable
 
 import torch
 
 from crosscard.errors import MismatchError, UsageError
 from crosscard.serving.copies import Copies, Lookalikes
 from crosscard.serving.fit import Fit, Parts, fit
-from crosscard.serving.places import Places, live_tensors, same_layout
-from crosscard.serving.proof import disprove
+from crosscard.serving.places import Places, live_tensors, plain_name
+from crosscard.serving.plan import Plan, Planner, routes_of
 from crosscard.serving.trace import Trace
 from crosscard.sync.format.manifest import TensorSpec, some
 from crosscard.sync.format.route import Route
-from crosscard.sync.receiver.target import Target
+from crosscard.sync.receiver.target import Group, Split, Target
 
 
 class Loader(Protocol):
@@ -34,8 +34,24 @@ class Loader(Protocol):
         """Load a whole version into the live weights."""
 
 
+@runtime_checkable
+class LayerLoader(Protocol):
+    """A `Loader` that has this too falls back by layer. Any other falls back for its whole model."""
+
+    def reload_layers(self, layers: Sequence[torch.nn.Module], tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
+        """`reload`, for these modules alone, without their children. `tensors` are all that feed them."""
+
+
+@runtime_checkable
+class LockstepLoader(Protocol):
+    """A `LayerLoader` needs this too if its workers wait for each other as they load, as for a shared scale."""
+
+    def least(self, value: int) -> int:
+        """The smallest `value` among those workers, all of which call this."""
+
+
 class ModelTarget(Target):
-    """Writes into a model through proved routes, or else through its loader. Subclass it to name your server."""
+    """Writes into a model through proved routes, and the rest through its loader. Subclass it to name your server."""
 
     server = "the server"
     """What messages call the server."""
@@ -50,15 +66,19 @@ class ModelTarget(Target):
         self.torn = False
         """Whether a version was opened and not verified."""
         self.fallback: str | None = None
-        """Why every version goes through the server's own reload."""
+        """Why tensors go through the server's own reload: the first reason, where there are several."""
         self.parts = Parts()
         self.has_graphs = False
         """Whether the server replays captured graphs, which read every tensor at the address that it had."""
         self._model = model
         self._loader = loader
+        self._lockstep = loader if isinstance(loader, LockstepLoader) else None
         self._manifest: list[TensorSpec] | None = None
         self._fit = Fit(Trace({}), [])
-        self._routes: list[Route] | None = None
+        self._kept: list[str] = []
+        self._plan: Plan | None = None
+        self._split: Split | None = None
+        self._layers_of: dict[str, tuple[str, ...]] = {}
         self._places: Places | None = None
         self._copies = Copies.of(model)
         self._lookalikes: Lookalikes | None = None
@@ -77,7 +97,7 @@ class ModelTarget(Target):
     @property
     def buffers(self) -> tuple[str, ...]:
         """The accepted tensors that go to buffers."""
-        held = dict(self._model.named_buffers(remove_duplicate=False))
+        held = {plain_name(name) for name, _ in self._model.named_buffers(remove_duplicate=False)}
         return tuple({copy.name: None for copy in self._fit.trace.copies if copy.parameter in held})
 
     def ties_output_layer(self, headless: bool = False) -> bool:
@@ -93,7 +113,8 @@ class ModelTarget(Target):
             loader = self._loader
             self._fit = fit(self._model, manifest, self.parts, loader.as_created, loader.holds_last_shard)
             self._manifest = list(manifest)
-            self._routes = self._places = self.fallback = None
+            self._kept = [name for name, _ in self._model.named_parameters() if self._is_kept(plain_name(name))]
+            self._plan = self._split = self._places = self.fallback = None
         return {spec.name: spec.dtype for spec in (*self._fit.specs, *self._fit.unused)}
 
     def check(self) -> None:
@@ -106,34 +127,57 @@ class ModelTarget(Target):
         self._follow_moves()
         self.torn = True
         self._renew_copies()
-        if self.fallback is None and self._routes is None:
+        if self.fallback is None and self._split is None:
             self._prove()  # which overwrites the weights, and so only ever follows `accept`, when a version is dense
-            if self.fallback is None:
-                self.logger.info("crosscard writes %d tensors straight into the weights", len(self._fit.specs))
-            else:
-                self.logger.warning(
-                    "crosscard sends every version whole, through %s's reload: %s", self.server, self.fallback
-                )
-        return self._routes
+        return self._split.routes if self._split and not self._split.groups else None
+
+    def split(self) -> Split | None:
+        return self._split
 
     def load(self, tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
         self._copies.forget()
         self._lookalikes = self._lookalikes or Lookalikes(self._model, self.server)
-        # A server may rebuild a whole layer to load a part of it.
-        written, loader_name, skipped = self._fit.trace.written, self._fit.loader_name, self._fit.skipped
-        layers = {name.rpartition(".")[0] for name in written}
-        unfed = {name: each for name, each in self._model.named_parameters() if name not in written}
-        kept = {name: each.data.clone() for name, each in unfed.items() if self._is_kept(name, layers)}
         try:
-            with self._lookalikes.following():
-                self._loader.reload((loader_name(name), tensor) for name, tensor in tensors if name not in skipped)
+            with self._preserving(), self._lookalikes.following():
+                self._loader.reload(self._as_loaded(tensors))
+        finally:
+            self._copies.note()
+        if self._plan and self._places and self._places.moved():
+            self._keep(self._plan)
+
+    def load_groups(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        self._load_layers([layer for name in tensors for layer in self._layers_of.get(name, ())], tensors)
+        if self._places and self._places.moved():  # by the loader, which is proved to leave routed tensors alone
+            self._note_places()
+
+    def least(self, value: int) -> int:
+        return self._lockstep.least(value) if self._lockstep else value
+
+    def _load_layers(self, names: Sequence[str], tensors: Mapping[str, torch.Tensor]) -> None:
+        layers = [self._model.get_submodule(name) for name in names]
+        try:
+            with self._preserving():
+                cast(LayerLoader, self._loader).reload_layers(layers, self._as_loaded(tensors.items()))
+        finally:
+            self._copies.note_layers(layers)
+
+    def _as_loaded(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+        return ((self._fit.loader_name(name), tensor) for name, tensor in tensors if name not in self._fit.skipped)
+
+    @contextmanager
+    def _preserving(self) -> Iterator[None]:
+        """A server may rebuild a whole layer to load a part of it."""
+        kept = {name: self._model.get_parameter(name).data.clone() for name in self._kept}
+        try:
+            yield
         finally:
             for name, values in kept.items():
                 self._model.get_parameter(name).data.copy_(values)
-            self._copies.note()
 
-    def _is_kept(self, name: str, layers: set[str]) -> bool:
-        return name.rpartition(".")[0] in layers and any(fnmatchcase(name, each) for each in self.parts.preserved)
+    def _is_kept(self, name: str) -> bool:
+        written, layer = self._fit.trace.written, name.rpartition(".")[0]
+        preserved = name not in written and any(fnmatchcase(name, each) for each in self.parts.preserved)
+        return preserved and any(other.rpartition(".")[0] == layer for other in written)
 
     def _check_writable(self) -> None:
         if "weights" in self.asleep:
@@ -153,54 +197,40 @@ class ModelTarget(Target):
 
     def _follow_moves(self) -> None:
         """Keep the routes true where something else has replaced a tensor, as the next version may be a delta."""
-        if self._places is None or not self._places.moved():
+        if self._plan is None or self._places is None or not self._places.moved():
             return
         if lost := self._places.lost():
             raise MismatchError(
                 f"Something other than a sync has replaced the server's {lost!r}. Sync again, which will be dense."
             )
         self._places.carry_over()
-        self._keep(self._traced_routes())
+        self._keep(self._plan)
         self._copies.forget()
         self._copies.note()
 
-    def _traced_routes(self) -> list[Route]:
-        live = live_tensors(self._model)
-        return [
-            Route(copy.name, copy.source.offset, copy.source.strides, copy.destination.within(live[copy.parameter]))
-            for copy in dict.fromkeys(self._fit.trace.copies)
-        ]
+    def _keep(self, plan: Plan) -> None:
+        groups = [Group(group.names, group.reason) for group in plan.groups]
+        self._plan, self._split = plan, Split(routes_of(plan.copies, live_tensors(self._model)), groups)
+        self._layers_of = {group.names[0]: group.layers for group in plan.groups}
+        self._note_places()
 
-    def _keep(self, routes: list[Route]) -> None:
-        self._routes = routes
-        self._places = Places(self._model, {copy.parameter for copy in self._fit.trace.copies})
+    def _note_places(self) -> None:
+        self._places = Places(self._model, self._fit.trace.written.keys() & live_tensors(self._model).keys())
 
     def _prove(self) -> None:
-        self.fallback = self._loader.obstacle or self._obstacle(live_tensors(self._model))
-        if self.fallback is not None:
+        load_layers = self._load_layers if isinstance(self._loader, LayerLoader) else None
+        plan = (
+            self._loader.obstacle
+            or Planner(self._model, self.device, self._fit, self.server, self.load, load_layers, self.least).plan()
+        )
+        if isinstance(plan, str):
+            self.fallback = plan
+            self.logger.warning("crosscard sends every version whole, through %s's reload: %s", self.server, plan)
             return
-        routes = self._traced_routes()
-        if indirect := next((route for route in routes if not route.direct), None):
-            self.fallback = f"the loader repeats values of {indirect.name!r}"
-            return
-        filled = [route for route in routes if route.destination.numel()]
-        names = {route.name for route in filled}
-        specs = [spec for spec in self._fit.specs if spec.name in names]
-        self.fallback = disprove(self._model, specs, filled, self.load, self.server)
-        if self.fallback is None:
-            self._keep(routes)
-
-    def _obstacle(self, live: dict[str, torch.Tensor]) -> str | None:
-        trace = self._fit.trace
-        if computed := trace.transformed | trace.rewritten:
-            return f"the loader transforms {min(computed)!r}"
-        dtypes = {spec.name: spec.dtype for spec in self._fit.specs}
-        for copy in trace.copies:
-            held = live.get(copy.parameter)
-            if held is None or not same_layout(held, trace.layout[copy.parameter]):
-                return f"{self.server} repacks {copy.parameter!r} after loading it"
-            if held.device.type != self.device.type:
-                return f"{copy.parameter!r} is offloaded to {held.device}"
-            if held.dtype != dtypes[copy.name]:
-                return f"the loader casts {copy.name!r} to {held.dtype}"
-        return None
+        self._keep(plan)
+        self._copies.note()
+        loaded = [name for group in plan.groups for name in group.names]
+        self.logger.info("crosscard writes %d tensors straight into the weights", len(self._fit.specs) - len(loaded))
+        if loaded:
+            self.fallback = plan.groups[0].reason
+            self.logger.info("crosscard has %s reload %s on a change: %s", self.server, some(loaded), self.fallback)

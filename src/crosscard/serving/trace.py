@@ -9,6 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from crosscard.serving.places import plain_name
 from crosscard.serving.refusals import cannot_load
 from crosscard.sync.format.manifest import TensorSpec
 
@@ -52,13 +53,16 @@ class Trace:
     """Every region written in each parameter, padding included."""
     rewritten: set[str] = field(default_factory=set)
     """Parameters that the loader computes, and does not only copy or pad."""
+    feeds: dict[str, set[str]] = field(default_factory=dict)
+    """The trainer tensors that go into each of those."""
 
 
 def trace_load(
     model: torch.nn.Module, manifest: Sequence[TensorSpec], loader_name: Callable[[str], str] = str
 ) -> Trace:
     """Run `model.load_weights` over `manifest`, under the names that it knows, and leave the model as it was."""
-    recorder = _Recorder(dict(model.named_parameters()) | dict(model.named_buffers()))
+    held = (*model.named_parameters(), *model.named_buffers())
+    recorder = _Recorder({plain_name(name): tensor for name, tensor in held})
     sources = [recorder.source(spec) for spec in manifest]
     current: TensorSpec | None = None
 
@@ -160,6 +164,7 @@ class _Recorder(TorchDispatchMode):
         elif func not in (_ATEN.fill_.Scalar, _ATEN.zero_.default):
             self.trace.transformed |= names
             self.trace.rewritten.add(parameter)
+            self.trace.feeds.setdefault(parameter, set()).update(names)
         return True
 
     def _holder(self, view: torch.Tensor) -> str:

@@ -1,16 +1,21 @@
 """vLLM's own ways of loading weights into a running model."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import timedelta
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 from vllm.config import set_current_vllm_config
-from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.distributed import get_ep_group, get_tensor_model_parallel_rank, get_tp_group
 
 from crosscard.errors import UsageError
 from crosscard.serving.trace import attributes_kept
+
+Tensors = Iterator[tuple[str, torch.Tensor]]
+
+_LOCKSTEP_WAIT = timedelta(seconds=60)
 
 
 class _Loader:
@@ -26,12 +31,76 @@ class _Loader:
             and getattr(parallel, "prefill_context_parallel_size", 1) == 1
             and not parallel.enable_expert_parallel
         )
+        self._wrappers = [
+            (parent, name, child)
+            for parent in model.modules()
+            for name, child in parent._modules.items()
+            if child is not None and "base_layer" in child._modules
+        ]
+        self._experts: list[Any] = [
+            module
+            for _, _, wrapper in self._wrappers
+            for module in wrapper.modules()
+            if "w13_weight" in module._parameters
+        ]
+
+    def reload(self, tensors: Tensors) -> None:
+        with self._unwrapped():
+            self._reload(tensors, None)
+
+    def reload_layers(self, layers: Sequence[torch.nn.Module], tensors: Tensors) -> None:
+        with self._unwrapped():
+            self._reload(tensors, layers)
+
+    def least(self, value: int) -> int:
+        """The workers that shard a layer reduce its scale between them as they quantise it."""
+        model = self._config.model_config
+        if not model.quantization:
+            return value
+        group, values = get_ep_group() if model.is_moe else get_tp_group(), torch.tensor([value], device="cpu")
+        if group.world_size > 1:
+            least = torch.distributed.ReduceOp.MIN
+            torch.distributed.all_reduce(values, least, group.cpu_group, async_op=True).wait(_LOCKSTEP_WAIT)
+        return int(values)
+
+    def _reload(self, tensors: Tensors, layers: Sequence[torch.nn.Module] | None) -> None:
+        raise NotImplementedError
 
     @contextmanager
-    def _reloading(self) -> Iterator[None]:
+    def _unwrapped(self) -> Iterator[None]:
+        """Take the LoRA wrappers out of the model, as vLLM loads it before it adds them. The adapters go with them."""
+        with ExitStack() as undo:
+
+            def swap(table: dict[str, Any], key: str, value: object) -> None:
+                undo.callback(table.__setitem__, key, table[key])
+                table[key] = value
+
+            for parent, name, wrapper in self._wrappers:
+                swap(parent._modules, name, wrapper.base_layer)
+            for experts in self._experts:
+                if "lora_base_layer_prefix" in vars(experts):
+                    swap(vars(experts), "lora_base_layer_prefix", "")
+                # The method that LoRA puts in its place processes no weights.
+                if (method := getattr(experts.quant_method, "old_quant_method", None)) is not None:
+                    undo.callback(setattr, experts, "quant_method", experts.quant_method)
+                    experts.quant_method = method
+            yield
+
+    @contextmanager
+    def _only(self, layers: Sequence[torch.nn.Module] | None) -> Iterator[None]:
+        """Within this, whatever walks the model's modules finds only `layers`, if there are any."""
+        if layers is not None:
+            vars(self._model)["named_modules"] = lambda *_, **__: (("", layer) for layer in layers)
+        try:
+            yield
+        finally:
+            vars(self._model).pop("named_modules", None)
+
+    @contextmanager
+    def _reloading(self, layers: Sequence[torch.nn.Module] | None) -> Iterator[None]:
         # On the CPU, vLLM 0.31 packs expert weights only when it first builds their kernel. Its own reload leaves
         # them unpacked under a kernel that reads them as packed, so have it build the kernel again.
-        modules = self._model.modules() if self._device.type == "cpu" else ()
+        modules = (layers or self._model.modules()) if self._device.type == "cpu" else ()
         methods = [getattr(module, "quant_method", None) for module in modules]
         kernels: list[tuple[Any, Any]] = [
             (method, method.moe_kernel) for method in methods if method and getattr(method, "moe_kernel", None)
@@ -55,7 +124,7 @@ class LayerwiseLoader(_Loader):
         from vllm.model_executor.model_loader.reload.meta import SKIP_TENSORS, to_meta_tensor
         from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
 
-        with set_current_vllm_config(self._config), attributes_kept(self._model):
+        with set_current_vllm_config(self._config), self._unwrapped(), attributes_kept(self._model):
             stand_ins: dict[int, torch.nn.Parameter] = {}  # by live parameter, so that tied ones stay tied
             for module in self._model.modules():
                 created = get_layerwise_info(module).restore_metadata[0]
@@ -75,23 +144,23 @@ class LayerwiseLoader(_Loader):
                     module._parameters[name] = stand_in
             yield
 
-    def reload(self, tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
+    def _reload(self, tensors: Tensors, layers: Sequence[torch.nn.Module] | None) -> None:
         from vllm.model_executor.model_loader import reload
 
-        with self._reloading():
-            with self._device:
+        with self._reloading(layers):
+            with self._device, self._only(layers):
                 getattr(reload, "start_reload", reload.initialize_layerwise_reload)(self._model)
             try:
                 self._model.load_weights(tensors)  # type: ignore[operator]
             except BaseException:
                 # Until it is finished the model holds meta tensors, and the next step would kill the engine.
                 with suppress(Exception):
-                    self._finish(reload)
+                    self._finish(reload, layers)
                 raise
-            self._finish(reload)
+            self._finish(reload, layers)
 
-    def _finish(self, reload: Any) -> None:
-        with self._device:
+    def _finish(self, reload: Any, layers: Sequence[torch.nn.Module] | None) -> None:
+        with self._device, self._only(layers):
             if hasattr(reload, "finish_reload"):
                 reload.finish_reload(self._model, self._config.model_config, self._device)
             else:
@@ -101,22 +170,25 @@ class LayerwiseLoader(_Loader):
 class InPlaceLoader(_Loader):
     """For a vLLM with no layerwise reload, such as 0.14: loads into the live weights and processes them again."""
 
-    def as_created(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def as_created(self) -> Iterator[None]:
         if quantization := self._config.model_config.quantization:
             raise UsageError(
                 f"This vLLM cannot reload a model quantised with {quantization}. "
                 "Serve it unquantised, or use vLLM 0.21 or later."
             )
-        return _ipex_experts_as_created(self._model)
+        with self._unwrapped(), _ipex_experts_as_created(self._model):
+            yield
 
-    def reload(self, tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
+    def _reload(self, tensors: Tensors, layers: Sequence[torch.nn.Module] | None) -> None:
         from vllm.model_executor.model_loader.utils import process_weights_after_loading
 
         before = {name: parameter.data for name, parameter in self._model.named_parameters()}
-        with self._reloading():
+        with self._reloading(layers):
             with _ipex_experts_as_created(self._model):
                 self._model.load_weights(tensors)  # type: ignore[operator]
-                process_weights_after_loading(self._model, self._config.model_config, self._device)
+                with self._only(layers):
+                    process_weights_after_loading(self._model, self._config.model_config, self._device)
             for name, parameter in self._model.named_parameters():
                 old = before.get(name)
                 if old is not None and old.data_ptr() != parameter.data_ptr() and old.shape == parameter.shape:

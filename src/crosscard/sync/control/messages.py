@@ -171,6 +171,10 @@ class Holding(msgspec.Struct, frozen=True):
     verified: Verified
     dense_reason: str | None
     aliased: bool
+    fallback: dict[str, str] = {}
+    """The tensors that it loads in groups, each with the reason."""
+    whole: list[list[int]] = []
+    """Sets of entries that it cannot patch. Each set must come in dense frames, all of it or none."""
 
 
 class Sums(Message, frozen=True):
@@ -181,6 +185,8 @@ class Sums(Message, frozen=True):
     stages: dict[str, float]
     holding: Holding | None
     """Sent when it has changed."""
+    reloaded: tuple[str, ...] = ()
+    """The tensors of the groups that it has loaded for this version."""
 
 
 class Commit(Message, frozen=True):

@@ -16,13 +16,18 @@ _SHARE_OF_FREE = 4
 _SLACK = 1 << 20
 
 
+def spare_memory(device: Device) -> int:
+    """The most bytes that a receiver takes for one purpose."""
+    free = device.free_memory() if device.is_card else available_host_memory()
+    return min(stage_limit(), free // _SHARE_OF_FREE)
+
+
 class StagingArea:
     """One allocation on the receiver's device, which is empty if the device refuses it."""
 
     def __init__(self, image: Image, device: Device) -> None:
-        free = device.free_memory() if device.is_card else available_host_memory()
         self._memory = device.empty(0)
-        size = min(stage_limit(), image.padded + _SLACK, free // _SHARE_OF_FREE)
+        size = min(image.padded + _SLACK, spare_memory(device))
         with contextlib.suppress(RuntimeError):  # only CUDA's allocator raises something more specific
             self._memory = device.empty(size)
         self.size = len(self._memory)

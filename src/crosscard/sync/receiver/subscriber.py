@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 
+import numpy as np
 import torch
 
 from crosscard.errors import ProtocolError
@@ -19,9 +20,10 @@ from crosscard.sync.format.image import Image
 from crosscard.sync.format.manifest import TensorSpec
 from crosscard.sync.format.route import Route
 from crosscard.sync.receiver.assembler import Assembler
+from crosscard.sync.receiver.groups import GroupLoader, make_group_loader
 from crosscard.sync.receiver.inlet import Inlet
 from crosscard.sync.receiver.staging import StagingArea
-from crosscard.sync.receiver.target import Target
+from crosscard.sync.receiver.target import Group, Target
 from crosscard.sync.report import Report
 from crosscard.sync.weights import check_loaded
 
@@ -54,6 +56,9 @@ class Subscriber:
         self._destinations: list[torch.Tensor] = []
         self._addresses: list[int] = []
         self._writer: Writer | None = None
+        self._groups: GroupLoader | None = None
+        self._holding: Holding | None = None
+        """None for a target that loads every version whole."""
         self._told: Holding | None = None
         self._area: StagingArea | None = None
         self.touched = False
@@ -75,46 +80,76 @@ class Subscriber:
         channel.send(Ready())
         message = channel.next("send the first frame")
         self.touched = True
-        writer = self._open()
+        self._open()
         staged = self._area.take() if self._area else []
         while not isinstance(message, Commit):  # again only for a repair
             started, inlet.seconds = time.perf_counter(), {"upload": inlet.seconds.get("upload", 0) if staged else 0}
             frames = chain(staged, inlet.frames(message, self.image.blocks))
-            if writer:
-                totals, holding = self._write(writer, inlet, frames, begin.checksum), writer.holding
+            if holding := self._holding:
+                totals = self._write(holding, inlet, frames, begin.checksum)
             else:
                 totals, holding = self._load(inlet, frames, begin.checksum)
             stages = {"upload": inlet.seconds["upload"], "apply": time.perf_counter() - started - inlet.seconds["idle"]}
-            channel.send(Sums(totals.tobytes(), stages, None if holding == self._told else holding))
+            reloaded = tuple(self._groups.reloaded) if self._groups else ()
+            channel.send(Sums(totals.tobytes(), stages, None if holding == self._told else holding, reloaded))
             self._told, staged = holding, []
             message = channel.next("confirm the version")
         self.touched = False
         return message.report
 
-    def _open(self) -> Writer | None:
+    def _open(self) -> None:
         routes = self._target.open()
+        split = self._target.split() if routes is None else None
+        routes, groups = split or (routes, ())
         # A writer keeps addresses, and a storage that was offloaded and brought back has a new one.
         if routes is not self._routes or self._addresses != list(map(torch.Tensor.data_ptr, self._destinations)):
-            self._routes = self._writer = None
+            self._routes = self._writer = self._holding = None
             self._destinations = [route.destination for route in routes or ()]
             self._addresses = list(map(torch.Tensor.data_ptr, self._destinations))
+            self._take_groups(groups)
             if routes is not None:
-                for route in routes:
-                    check_loaded(route.name, route.destination)
-                self._writer = make_writer(self.image, place(routes, self.image, self._indices), self._device)
-                self._routes = routes
-        return self._writer
+                self._take_routes(routes, groups)
+        if self._groups:
+            self._groups.reloaded.clear()
 
-    def _write(self, writer: Writer, inlet: Inlet, frames: Frames, checksum: bool) -> Totals:
+    def _take_groups(self, groups: Sequence[Group]) -> None:
+        """Groups outlast a change of routes, as the next version may be a delta."""
+        if not groups:
+            self._groups = None
+        elif self._groups is None or self._groups.groups != groups:
+            self._groups = make_group_loader(self.image, self._indices, groups, self._target, self._device)
+
+    def _take_routes(self, routes: Sequence[Route], groups: Sequence[Group]) -> None:
+        for route in routes:
+            check_loaded(route.name, route.destination)
+        fallback = {name: group.reason for group in groups for name in group.names}
+        routed = {name: index for name, index in self._indices.items() if name not in fallback}
+        self._writer = make_writer(self.image, place(routes, self.image, routed), self._device)
+        self._routes, self._holding = routes, self._writer.holding
+        if self._groups:
+            own, theirs = self._writer.holding, self._groups.holding
+            reason = own.dense_reason or theirs.dense_reason
+            self._holding = Holding(
+                own.regions + theirs.regions, "transfer", reason, own.aliased, fallback, theirs.whole
+            )
+
+    def _write(self, holding: Holding, inlet: Inlet, frames: Frames, checksum: bool) -> Totals:
+        writer, groups = self._writer, self._groups
+        assert writer is not None
         # Where two tensors share memory, a later frame could spoil an earlier one, so all are read back at the end.
-        at_end = checksum and writer.holding.aliased
+        at_end = checksum and holding.aliased
         for frame, payload in frames:
-            if frame.kind != "dense" and (self._told is None or writer.holding.dense_reason):
+            if frame.kind != "dense" and (self._told is None or holding.dense_reason):
                 raise ProtocolError("A delta came for weights that need a dense sync. The next sync will be dense.")
             writer.write(frame, payload, measure=checksum and not at_end)
+            if groups:
+                groups.write(frame, payload)
         if at_end:
             writer.measure(0, self.image.blocks)
-        return writer.totals(inlet.wait)
+        if groups is None:
+            return writer.totals(inlet.wait)
+        loaded = groups.finish(inlet.wait)
+        return np.concatenate([writer.totals(inlet.wait), loaded])  # which waits for the loads too
 
     def _load(self, inlet: Inlet, frames: Frames, checksum: bool) -> tuple[Totals, Holding]:
         assembler = Assembler(self.image, self._indices, self._device, checksum)

@@ -1,12 +1,28 @@
 """What a receiver writes into."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
 from crosscard.sync.format.manifest import TensorSpec
 from crosscard.sync.format.route import Route
+
+
+class Group(NamedTuple):
+    """Tensors that a target loads itself, and only together."""
+
+    names: tuple[str, ...]
+    reason: str
+    """Why they have no routes."""
+
+
+class Split(NamedTuple):
+    """Routes for some of the accepted tensors, and a group for each of the others."""
+
+    routes: Sequence[Route]
+    groups: Sequence[Group]
 
 
 class Target(ABC):
@@ -36,8 +52,26 @@ class Target(ABC):
         """Start a version; from here on the weights count as touched.
 
         Returns the routes to write through, as the same object for as long as they hold, or None to have
-        `load` called instead. Every sync to a target without routes is dense.
+        `split` asked instead.
         """
+
+    def split(self) -> Split | None:
+        """The way to take this version in parts, as the same object for as long as it holds.
+
+        With None, `load` is called, and every sync is dense.
+        """
+        return None
+
+    def load_groups(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Load one or more whole groups that have changed. The tensors are as for `load`."""
+        raise NotImplementedError
+
+    def least(self, value: int) -> int:
+        """The smallest `value` among receivers whose loads wait for each other, as in a collective. All of them call.
+
+        Through this they decide alike which groups to load, and when.
+        """
+        return value
 
     def load(self, tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
         """Load one version. Each tensor is whole, on `device`, and the target's to keep."""
