@@ -60,11 +60,14 @@ def parameters(function):
     except ValueError:
         return None
     return [
-        re.sub(
-            r" at 0x\w+", "", f"{each.name} {each.kind.name}" + f" {each.default!r}" * (each.default is not each.empty)
-        )
+        f"{each.name} {each.kind.name}" + f" {_default(each.default)}" * (each.default is not each.empty)
         for each in signature.parameters.values()
     ]
+
+
+def _default(value):
+    """In words that are the same in every process and environment."""
+    return re.sub(r" at 0x\w+", "", repr(value)).replace(repr(sys.executable), "sys.executable")
 
 
 def members(kind):
