@@ -135,8 +135,9 @@ class Served:
         body["return_tokens_as_token_ids"] = True  # some servers here have no tokenizer
         return self.post("/v1/completions", body, timeout)["choices"][0]["logprobs"]
 
-    @staticmethod
-    def _open(request, timeout):
+    def _open(self, request, timeout):
+        if key := self._environment.get("VLLM_API_KEY"):
+            request.add_header("Authorization", f"Bearer {key}")
         with _opener.open(request, timeout=timeout) as response:
             return json.loads(response.read() or "null")
 

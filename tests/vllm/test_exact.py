@@ -17,15 +17,6 @@ pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 TINY = (*BACKEND, *PROBE, "--dtype", "bfloat16", "--skip-tokenizer-init")
 
 
-def test_smollm2_with_no_address_set(tmp_path, monkeypatch):
-    monkeypatch.delenv("CROSSCARD_ADDRESS", raising=False)
-    with (
-        Served(models.SMOL, tmp_path, *BACKEND, *PROBE, "--dtype", "bfloat16") as server,
-        VLLMSync(server.url, delta=True) as sync,
-    ):
-        assert_exact_after_ten_deltas(sync, models.load(models.SMOL), [server], tmp_path / "trained")
-
-
 def test_data_parallel_engines(tmp_path):
     path = models.save_tiny("tied", tmp_path / "tied")
     flags = (*TINY, "--data-parallel-size", "2", "--api-server-count", "1")

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from crosscard.cli import bench, demo, devices, doctor, explain, run
+from crosscard.cli import bench, demo, devices, doctor, explain, push, run, status, verify
 from crosscard.errors import CrosscardError
 from crosscard.text import printable
 
@@ -15,7 +15,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (run.run, demo.demo, bench.bench, devices.devices, doctor.doctor, explain.explain):
+_FOR_A_SERVER = (push.push, status.status, verify.verify)
+for command in (run.run, *_FOR_A_SERVER, demo.demo, bench.bench, devices.devices, doctor.doctor, explain.explain):
     app.command(cls=run.RunCommand if command is run.run else None)(command)
 
 

@@ -1,0 +1,59 @@
+"""`crosscard push`"""
+
+from enum import Enum
+from typing import Annotated
+
+import typer
+
+from crosscard.cli.server_options import Base, Exclude, Server, Source, Timeout, progress, require, urls_in, wanted
+from crosscard.errors import CrosscardError, UsageError
+from crosscard.text import printable
+
+
+class Pause(str, Enum):
+    """What becomes of running requests."""
+
+    WAIT = "wait"
+    KEEP = "keep"
+    CONTINUE = "continue"
+    ABORT = "abort"
+
+
+def push(
+    checkpoint: Source,
+    server: Server = None,
+    version: Annotated[int | None, typer.Option(help="Its number. By default, one more than the server's.")] = None,
+    pause: Annotated[Pause, typer.Option(help="What becomes of running requests.")] = Pause.WAIT,
+    exclude: Exclude = None,
+    base: Base = None,
+    ignore_config: Annotated[
+        bool, typer.Option("--ignore-config", help="Go on though the config differs from the server's.")
+    ] = False,
+    timeout: Timeout = 60,
+) -> None:
+    """Swap a running server to a checkpoint or an adapter."""
+    require("push", "torch", "safetensors", "transformers")
+    from rich.filesize import decimal
+
+    from crosscard.checkpoint import push as pushing
+    from crosscard.checkpoint.files import Checkpoint
+    from crosscard.checkpoint.locate import is_adapter, locate
+
+    urls, path = urls_in(server), locate(checkpoint)
+    options = {"url": urls, "pause": pause.value, "timeout": timeout}
+    try:
+        with progress() as track:
+            if is_adapter(path):
+                raise UsageError("adapter")
+            if base:
+                raise UsageError(f"--base is for an adapter, and {path} holds a whole model. Leave it out.")
+            report = pushing.push(Checkpoint(path, wanted(exclude)), version, not ignore_config, track, **options)
+    except CrosscardError as error:
+        touched = getattr(error, "weights_touched", False)
+        state = "The server stays paused until a push succeeds." if touched else "Nothing was written."
+        raise type(error)(f"{error} {state}") from error
+    paused = "" if report.pause_seconds is None else f", paused for {report.pause_seconds:.2f} s"
+    print(printable(f"{', '.join(urls)}: version {report.version} is {checkpoint}"))
+    print(
+        f"{decimal(report.wire_bytes)} in {report.seconds:.2f} s{paused}. The checksum covered the {report.verified}."
+    )

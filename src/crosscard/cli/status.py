@@ -1,0 +1,78 @@
+"""`crosscard status`"""
+
+from __future__ import annotations
+
+import json
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+from crosscard.cli.server_options import Json, Server, Timeout, control_of, require
+from crosscard.errors import UsageError
+from crosscard.text import printable
+
+if TYPE_CHECKING:
+    from crosscard.integrations.vllm.server import VLLMControl
+
+
+def status(server: Server = None, as_json: Json = False, timeout: Timeout = 10) -> None:
+    """Show a running server's version, pause state and last sync."""
+    require("status", "torch")
+    facts = _facts(control_of(server, timeout))
+    if as_json:
+        print(json.dumps(facts, indent=2))
+        return
+    for label, text in _rows(facts).items():
+        print(f"{label:<10}{printable(text)}".replace("\n", "\\n"))
+
+
+def _facts(control: VLLMControl) -> dict[str, Any]:
+    import msgspec
+
+    from crosscard.serving.control import fallback_of
+
+    try:
+        control.inspect()
+    except UsageError:
+        if not hasattr(control, "status"):  # else the workers refuse a sync, which is worth showing
+            raise
+    workers = control.statuses()
+    first, fallback = workers[0], fallback_of(workers)
+    torn = any(each.torn for each in workers) or len({each.version for each in workers}) > 1
+    last = first.last_sync and msgspec.structs.asdict(first.last_sync)
+    if last:
+        last["time"] = datetime.fromtimestamp(last["time"]).astimezone().isoformat(timespec="seconds")
+    return {
+        "url": control.url,
+        "version": None if torn else first.version,
+        "paused": control.is_paused(),
+        "incomplete": torn,
+        "asleep": sorted({tag for each in workers for tag in each.asleep}),
+        "route": "fallback" if fallback else last and "direct",
+        "fallback": fallback,
+        "last_sync": last,
+        "workers": control.workers or len(workers),
+        "vllm_version": first.vllm_version,
+        "refusal": next((each.refusal for each in workers if each.refusal), None),
+        "patches": first.patches,
+    }
+
+
+def _rows(facts: dict[str, Any]) -> dict[str, str]:
+    from rich.filesize import decimal
+
+    version = "the weights that it started with" if facts["version"] is None else str(facts["version"])
+    asleep = f", asleep ({', '.join(facts['asleep'])})" if facts["asleep"] else ""
+    routes = {None: "known after the first sync", "direct": "straight into the weights"}
+    rows = {
+        "Server": f"{facts['url']}, vLLM {facts['vllm_version']}, {facts['workers']} worker(s)",
+        "Version": "incomplete, as a sync is under way or failed part way" if facts["incomplete"] else version,
+        "State": ("paused" if facts["paused"] else "running") + asleep,
+        "Route": routes.get(facts["route"], f"through vLLM's loader, as {facts['fallback']}"),
+        "Last sync": "none",
+    }
+    if last := facts["last_sync"]:
+        sizes = f"{decimal(last['wire_bytes'])} for {decimal(last['dense_bytes'])}"
+        rows["Last sync"] = f"{last['time']}, {last['mode']}, {sizes}, verified: {last['verified']}"
+    if facts["refusal"]:
+        rows["Problem"] = facts["refusal"]
+    return rows
