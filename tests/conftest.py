@@ -1,5 +1,6 @@
 import os
 import signal
+from unittest import mock
 
 import pytest
 
@@ -20,6 +21,10 @@ def pytest_runtest_setup(item):
         devices = ["cuda", "xpu"] if item.get_closest_marker("gpu") else ["xpu"]
         if not any(getattr(torch, device).is_available() for device in devices):
             pytest.skip(f"needs a card: {' or '.join(devices)}")
+    elif item.get_closest_marker("vllm"):
+        # vLLM settles on a platform once in a process, so that must not depend on which test imports it first.
+        with mock.patch.dict(os.environ, VLLM_TARGET_DEVICE="cpu"):
+            from vllm.platforms import current_platform  # noqa: F401
 
 
 @pytest.hookimpl(tryfirst=True)
