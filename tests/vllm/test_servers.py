@@ -198,11 +198,8 @@ def test_every_worker_says_which_patches_applied(servers):
     for server, backend in zip(servers, ({}, {"backend-calls": "applied"}), strict=True):
         for status in server.rpc("crosscard_status"):
             needed = {name: state for name, state in status["patches"].items() if state != "not needed"}
-            assert (
-                needed
-                == dict.fromkeys(["commit", "drain", "loaded", "resume-guard", "rpc-guard", "sleep"], "applied")
-                | backend
-            )
+            names = ["adapter-name", "adapter-slot", "commit", "drain", "loaded", "resume-guard", "rpc-guard", "sleep"]
+            assert needed == dict.fromkeys(names, "applied") | backend
 
 
 def test_a_trainer_at_another_address_is_told_so(servers, path, tmp_path):

@@ -14,6 +14,7 @@ import torch
 
 from crosscard.errors import DeadlineError, PeerLostError, UsageError
 from crosscard.serving import keys
+from crosscard.serving.adapter import WHOLE_ADAPTER, AdapterTensors, LoraMode, checked_mode
 from crosscard.serving.addresses import default_address, server_urls
 from crosscard.serving.calls import run_with_requests
 from crosscard.serving.control import MAX_TIMEOUT, Connect, PauseMode
@@ -59,6 +60,7 @@ class ServerSync(ABC, Generic[Control]):
         check: CheckMode = "warn",
         min_servers: int | None = None,
         api_key: str | None = None,
+        lora: LoraMode = "auto",
     ) -> None:
         if pause is not None and pause not in get_args(PauseMode):
             raise UsageError(f"pause is {pause!r}. Give 'wait', 'keep', 'continue', 'abort' or None.")
@@ -67,7 +69,7 @@ class ServerSync(ABC, Generic[Control]):
         urls = server_urls(url)
         if not urls:
             raise UsageError("No server is named. Pass its URL, set CROSSCARD_SERVER_URL, or use `crosscard run`.")
-        self._pause, self._timeout = pause, timeout
+        self._pause, self._timeout, self._lora = pause, timeout, checked_mode(lora)
         self._api_key = keys.api_key(api_key, self._key_variable)
         self._policy = PolicyGuard(exclude, rename, check)
         self._address = os.fspath(address) if address else os.environ.get("CROSSCARD_ADDRESS")
@@ -112,7 +114,7 @@ class ServerSync(ABC, Generic[Control]):
         """
         started = time.perf_counter()
         with self._policy.watching(weights, self._reached):
-            source = Source(self._policy.names.weights(weights))
+            source = Source(self._as_sent(weights))
             return send_now(source, partial(self._capture, source, manifest, version, started))
 
     def send_async(self, weights: Weights, manifest: Manifest | None = None, *, version: int | None = None) -> Handle:
@@ -122,7 +124,7 @@ class ServerSync(ABC, Generic[Control]):
         """
         started = time.perf_counter()
         with self._policy.watching(weights, self._reached, self._settle):
-            source = Source(self._policy.names.weights(weights))
+            source = Source(self._as_sent(weights))
             self._handle = send_in_background(source, partial(self._capture, source, manifest, version, started))
             return self._handle
 
@@ -140,6 +142,7 @@ class ServerSync(ABC, Generic[Control]):
             self._settle()
         finally:
             self._hang_up()
+            self._policy.let_go()
 
     def __enter__(self: Sync) -> Sync:
         return self
@@ -154,6 +157,15 @@ class ServerSync(ABC, Generic[Control]):
     @property
     def _servers(self) -> list[Control]:
         return self._replicas.servers
+
+    def _as_sent(self, weights: Weights) -> Weights:
+        """The tensors that travel, under their names. A subclass may give `AdapterTensors`."""
+        return cast(Weights, self._policy.names.weights(weights))
+
+    def _inspect_new_servers(self) -> None:
+        """Wait for the servers only if one has never been heard from."""
+        if not all(server.workers for server in self._replicas.present.values()) or not self._replicas.present:
+            self.wait_for_servers()
 
     def _settle(self) -> None:
         if self._handle is not None:
@@ -175,6 +187,9 @@ class ServerSync(ABC, Generic[Control]):
         source.inspect(self._survey, look_ahead=self._sender is None and is_other_rank())
         if source.only_gathers:
             return None
+        if (adapter := isinstance(source.held, AdapterTensors)) != self._policy.adapter:
+            self._hang_up()  # the workers write into one or the other for as long as they are connected
+            self._policy.adapter = adapter
         self._survey = source.survey
         if source.survey:
             specs = source.survey.manifest
@@ -226,6 +241,8 @@ class ServerSync(ABC, Generic[Control]):
         self._rollout = None
         self._reached[:] = self._replicas.present.values()
         fallback = next((each.fallback for each in committed if each.fallback), None)
+        if self._policy.adapter:
+            fallback = WHOLE_ADAPTER
         draining = max((each.drain_seconds for each in committed), default=0.0)
         # The sender's own `pause` runs from asking for the commit until the workers are ready to write.
         http = max(0.0, report.stages["pause"] - draining) + ended - verified_at
@@ -280,15 +297,15 @@ class ServerSync(ABC, Generic[Control]):
         address = self._address or self._default_address()
         if self._sender is None or address != self._listening_at:
             self._hang_up()
-            self._sender, self._listening_at = self._make_sender(address), address
+            # Nearly every value of an adapter changes at every step.
+            options: dict[str, Any] = {"delta": False} if self._policy.adapter else {}
+            self._sender, self._listening_at = self._make_sender(address, **options), address
         sender = self._sender
         sender.receivers = sum(server.workers for server in present.values())
         # A healthy server must outlast the trainer's wait for a frozen one.
         patience = self._timeout if self._replicas.minimum is None else min(3 * self._timeout, MAX_TIMEOUT)
-        calls = [
-            partial(server.prepare, Connect(str(replica), patience, stage=True), MAX_TIMEOUT)
-            for replica, server in present.items()
-        ]
+        connect = partial(Connect, timeout=patience, stage=True, adapter=self._policy.adapter)
+        calls = [partial(server.prepare, connect(str(replica)), MAX_TIMEOUT) for replica, server in present.items()]
         _, served = run_with_requests(sender, partial(sender.prepare, specs, source.device), calls, self._timeout)
         wanted = self._policy.connect(
             dict(zip((server.url for server in present.values()), served, strict=True)), specs

@@ -17,13 +17,15 @@ MAX_TIMEOUT = 86_400.0
 PauseMode = Literal["wait", "keep", "continue", "abort"]
 
 
-class Connect(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Connect(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """Asks the workers to connect to the address that their operator allowed. No request names an address."""
 
     replica: Annotated[str, msgspec.Meta(max_length=64)] = "0"
     timeout: Annotated[float, msgspec.Meta(gt=0, le=MAX_TIMEOUT)] = 60.0
     stage: bool = False
     """Whether they are to stage each version as it comes."""
+    adapter: bool = False
+    """Whether the versions are LoRA adapters, and not the model's own weights."""
 
 
 class LastSync(msgspec.Struct, frozen=True):

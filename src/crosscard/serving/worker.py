@@ -11,6 +11,7 @@ import msgspec
 import torch
 
 from crosscard.errors import CrosscardError, PeerLostError, UsageError
+from crosscard.serving.adapter import AdapterTarget
 from crosscard.serving.addresses import default_address
 from crosscard.serving.control import Connect, LastSync
 from crosscard.serving.stager import Stager
@@ -28,6 +29,8 @@ class WorkerReceiver:
 
     def __init__(self, target: ModelTarget, socket_name: str) -> None:
         self.target = target
+        self.adapter: AdapterTarget | None = None
+        """For a subclass to set, on a server that can take an adapter alone."""
         self._allowed = os.environ.get("CROSSCARD_ADDRESS")
         self._socket_name = socket_name
         self._receiver: Receiver | None = None
@@ -45,6 +48,16 @@ class WorkerReceiver:
     def address_is_default(self) -> bool:
         return not self._allowed
 
+    @property
+    def torn(self) -> bool:
+        """Whether the weights or the adapter hold part of a version."""
+        return self.target.torn or (self.adapter is not None and self.adapter.torn)
+
+    @property
+    def takes_adapters(self) -> bool:
+        """Whether the last trainer to connect sends an adapter alone."""
+        return self._request is not None and self._request.adapter
+
     def attempt(self, action: Callable[[], None]) -> tuple[str, str] | None:
         """Run `action`. Its error is logged and returned, as a class name and a message, and never raised."""
         try:
@@ -53,7 +66,7 @@ class WorkerReceiver:
                 action()
         except Exception as error:
             outcome = "The weights were not touched."
-            if self.target.torn:
+            if self.torn:
                 outcome = "The weights are incomplete, and the server must stay paused until a sync succeeds."
             unexpected = not isinstance(error, CrosscardError)
             self.target.logger.error(
@@ -70,13 +83,15 @@ class WorkerReceiver:
             raise UsageError(
                 f"Refused a request to connect: {error!s:.200}. Workers connect to their own CROSSCARD_ADDRESS alone."
             ) from None
+        if (target := self.adapter if request.adapter else self.target) is None:
+            raise UsageError("The server takes no adapter. Start it with --enable-lora, or pass lora='merge'.")
         address = self._allowed or default_address(self._socket_name)
         _check_listening(address)
         self._end_update()
         if self._receiver is None or request != self._request:
             self.close()
-            self.target.replica = request.replica
-            self._receiver, self._request = Receiver(address, self.target, timeout=request.timeout), request
+            target.replica = request.replica
+            self._receiver, self._request = Receiver(address, target, timeout=request.timeout), request
             self._stager = Stager(self._receiver, self.attempt, self._pause) if request.stage else None
         self._use(self._receiver.prepare)
 
@@ -86,7 +101,12 @@ class WorkerReceiver:
         report = self._use(self._receiver.commit if self._stager else self._receiver.receive)
         self.version = report.version
         self.last_sync = LastSync(time.time(), report.mode, report.wire_bytes, report.dense_bytes, report.verified)
+        if self.adapter is not None and self.takes_adapters:
+            self.adapter.torn = False
+            return
         self.target.torn = False
+        if self.adapter is not None:
+            self.adapter.forget()
 
     def close(self) -> None:
         if self._stager is not None:

@@ -17,12 +17,13 @@ def enable_trl(
     rename: Callable[[str], str] | EllipsisType | None = ...,
     check: Literal["warn", "raise"] | EllipsisType | None = ...,
     api_key: str | EllipsisType | None = ...,
+    lora: Literal["auto", "adapter", "merge"] | EllipsisType = ...,
 ) -> None:
     """Call before making a model or a trainer. The arguments are `VLLMSync`'s; a later call changes those it gives."""
     install()
     from crosscard.integrations.trl import options
 
-    options.choose(exclude=exclude, rename=rename, check=check, api_key=api_key)
+    options.choose(exclude=exclude, rename=rename, check=check, api_key=api_key, lora=lora)
     if refusal := patching.refusal(patching.states("trl")):
         raise UsageError(refusal)
 
@@ -39,8 +40,9 @@ def install() -> None:
             f"crosscard.enable_trl() needs TRL 1.11 or later, and found TRL {trl.__version__}, which has a server "
             "and a weight sync of its own. Run `pip install --upgrade trl`."
         )
-    from crosscard.integrations.trl import client, devices, trainer
+    from crosscard.integrations.trl import client, devices, lora, trainer
 
     client.install()
     devices.install()
+    lora.install()
     trainer.install()

@@ -33,34 +33,50 @@ _connections: set["ServerConnection"] = set()
 class ServerConnection:
     """One trainer's connection to its servers. `client` is the object through which a trainer uses it."""
 
-    def __init__(self, url: str, timeout: float, pause: PauseMode | None, client: object = None) -> None:
+    def __init__(self, url: str, timeout: float, pause: PauseMode | None, client: Any = None) -> None:
         own, named = server_urls(url), server_urls()
         self.urls = named if own[0] in named else own
         timeout = min(max(timeout, _LEAST_TIMEOUT), MAX_TIMEOUT)
         self._sync = VLLMSync(self.urls, pause=pause, timeout=timeout, **options.chosen)
         self.watch = Watch(self._sync._policy)
         self._client = client
+        self._names_adapter = False
         self._block: SpooledBlock | StreamedBlock | None = None
         self._block_manifest: list[TensorSpec] | None = None
         self._sync.wait_for_servers()
         self.vllm_version = self._sync._servers[0].status.vllm_version
         _connections.add(self)
 
-    def send(self, weights: Iterable[tuple[str, torch.Tensor]], manifest: Sequence[Any]) -> Report:
+    def sends_adapter_of(self, model: torch.nn.Module) -> bool:
+        return self._sync._sends_adapter_of(model)
+
+    def send(
+        self, weights: Iterable[tuple[str, torch.Tensor]] | torch.nn.Module, manifest: Sequence[Any] | None = None
+    ) -> Report:
+        """Send TRL's stream, or a PEFT model that this rank holds whole."""
+        trainer, stream = trainers.owner_of(self._client), not isinstance(weights, torch.nn.Module)
         for other in _connections:  # the trainers of a notebook or a sweep take turns at the address
             if other is not self and (os.environ.get("CROSSCARD_ADDRESS") or set(other.urls) & set(self.urls)):
                 other.release()
         try:
+            if stream and self._sync._lora == "adapter" and trainer and hasattr(trainer.model, "peft_config"):
+                raise UsageError(
+                    "lora is 'adapter', but TRL merges this trainer's adapter itself, as it does under FSDP and "
+                    "ZeRO-3, and in Online DPO and AsyncGRPO. Pass lora='auto' to enable_trl."
+                )
             self._sync.wait_for_servers()  # a server that is restarting need not end the run
         except CrosscardError:
-            deque(weights, maxlen=0)  # other ranks wait in the iterator's collectives
+            if not isinstance(weights, torch.nn.Module):
+                deque(weights, maxlen=0)  # other ranks wait in the iterator's collectives
             raise
         version = None
-        if trainer := trainers.owner_of(self._client):
+        if trainer:
             # TRL may send one step twice, or train again from the start, so here the number need not grow.
             version, self._sync._version = trainer.state.global_step + 1, None
             self._sync._policy.model, self._sync._policy.scores = trainer.model, trainers.runs_alone(trainer)
         report = self._sync.send(weights, manifest, version=version)
+        if not stream or self._names_adapter:
+            self._client.model, self._names_adapter = self._sync.model_name, self._sync._policy.adapter
         metrics.record(report)
         self.watch.report(report)
         return report
@@ -180,7 +196,7 @@ def _patch(vllm_client: Any) -> None:
             vllm_client._HAS_GENERATE_LOGPROBS = served >= (0, 32)
 
     def update_named_params(self: Any, metadata: Sequence[Any], named_params: Iterable[Any]) -> None:
-        _connection(self).update(named_params, metadata)
+        connection_of(self).update(named_params, metadata)
 
     def close_communicator(self: Any) -> None:
         if self._crosscard is not None:
@@ -204,12 +220,12 @@ def _patch(vllm_client: Any) -> None:
     client.__init__ = __init__
     client.init_communicator = init_communicator
     client.update_named_params = update_named_params
-    client.weight_update = lambda self: _connection(self).block()
+    client.weight_update = lambda self: connection_of(self).block()
     client.reset_prefix_cache = reset_prefix_cache
     client.close_communicator = close_communicator
 
 
-def _connection(client: Any) -> ServerConnection:
+def connection_of(client: Any) -> ServerConnection:
     connection: ServerConnection | None = client._crosscard
     if connection is None:
         raise UsageError("This VLLMClient has no connection for weights. Call its init_communicator() first.")

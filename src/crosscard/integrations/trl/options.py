@@ -3,9 +3,10 @@
 from typing import Any
 
 from crosscard.serving import keys
+from crosscard.serving.adapter import checked_mode
 from crosscard.serving.policy.guard import PolicyGuard
 
-chosen: dict[str, Any] = {"exclude": None, "rename": None, "check": "warn", "api_key": None}
+chosen: dict[str, Any] = {"exclude": None, "rename": None, "check": "warn", "api_key": None, "lora": "auto"}
 
 
 def choose(**given: Any) -> None:
@@ -13,4 +14,5 @@ def choose(**given: Any) -> None:
     merged = chosen | {name: value for name, value in given.items() if value is not ...}
     guard = PolicyGuard(merged["exclude"], merged["rename"], merged["check"])
     keys.api_key(merged["api_key"], "VLLM_API_KEY")
+    checked_mode(merged["lora"])
     chosen.update(merged, exclude=guard.names.exclude)

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Mapping
 
+from crosscard.serving.adapter import WHOLE_ADAPTER
 from crosscard.serving.policy.guard import PolicyGuard
 from crosscard.sync.report import Report
 
@@ -19,12 +20,12 @@ class Watch:
 
     def __init__(self, guard: PolicyGuard) -> None:
         self._guard = guard
-        self._reasons = {"the first sync is dense"}
+        self._reasons = {"the first sync is dense", WHOLE_ADAPTER}
         self._warned_at = 0.0
 
     def report(self, report: Report) -> None:
         if report.mode == "dense":
-            kind = re.sub(r"[\d.,]+", "", report.dense_reason or "")
+            kind = re.sub(r"\d[\d.,]*", "", report.dense_reason or "")
             level = logging.INFO if kind in self._reasons else logging.WARNING
             logger.log(level, "Version %d was sent dense: %s.", report.version, report.dense_reason)
             self._reasons.add(kind)
@@ -37,5 +38,6 @@ class Watch:
                 f"The server does not sample from the trainer's policy: {_GAP} is {gap:.3g}, and precision explains "
                 f"{limit:.2g}. With top_k, top_p or min_p, start the server with --return-sampling-mask (vLLM 0.28 or "
                 "later), or sample without them. Otherwise look at --logprobs-mode, dropout and both configs."
+                + (" The server holds only the adapter, so its base must be the trainer's." * self._guard.adapter)
             )
             self._warned_at = gap

@@ -6,7 +6,15 @@ BACKEND = "crosscard"
 
 
 def register() -> None:
-    from crosscard.integrations.vllm.patches import commit, device_offset, drain, resume_guard, rpc_guard, worker_mask
+    from crosscard.integrations.vllm.patches import (
+        adapter,
+        commit,
+        device_offset,
+        drain,
+        resume_guard,
+        rpc_guard,
+        worker_mask,
+    )
 
     device_offset.install()
     worker_mask.install()
@@ -14,6 +22,7 @@ def register() -> None:
     resume_guard.install()
     commit.install()
     rpc_guard.install()
+    adapter.install()
     register_backend()
 
 

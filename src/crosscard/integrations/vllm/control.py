@@ -2,6 +2,7 @@
 
 import msgspec
 
+from crosscard.serving.adapter import AdapterRoom
 from crosscard.serving.control import LastSync
 from crosscard.serving.policy.served import ServedModel
 from crosscard.serving.readback import Reading
@@ -38,6 +39,8 @@ class Status(msgspec.Struct, frozen=True):
     """How much of that it waited for running requests."""
     reaches_engine: bool = False
     """Whether the worker is in its engine's process, as it is on one card."""
+    adapter: AdapterRoom | None = None
+    """On a server that can take an adapter alone."""
     last_sync: LastSync | None = None
     readings: list[Reading] = []
     """Only in the answer to `crosscard_read_back`."""

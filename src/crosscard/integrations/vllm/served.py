@@ -4,12 +4,9 @@ from typing import Any
 
 import torch
 
-from crosscard.serving.policy.served import ServedModel
+from crosscard.serving.policy.served import NOISE_OF_4_BITS, NOISE_OF_8_BITS, ServedModel
 from crosscard.serving.policy.settings import settings_of
 from crosscard.serving.target import ModelTarget
-
-_8_BIT_NOISE = 0.04
-_4_BIT_NOISE = 0.12
 
 
 def describe(config: Any, target: ModelTarget) -> ServedModel:
@@ -23,9 +20,14 @@ def describe(config: Any, target: ModelTarget) -> ServedModel:
     )
 
 
+def describe_base(config: Any) -> ServedModel:
+    """For a trainer that sends an adapter, which the server holds apart even where it ties the layers under it."""
+    return ServedModel(settings=settings_of(config.model_config.hf_text_config), noise=_noise(config))
+
+
 def _noise(config: Any) -> float:
     if method := config.model_config.quantization:
-        return _8_BIT_NOISE if "8" in method and "4" not in method else _4_BIT_NOISE
+        return NOISE_OF_8_BITS if "8" in method and "4" not in method else NOISE_OF_4_BITS
     if (cache := config.cache_config.cache_dtype) not in ("auto", "float16", "bfloat16"):
-        return _8_BIT_NOISE if "8" in cache else _4_BIT_NOISE
+        return NOISE_OF_8_BITS if "8" in cache else NOISE_OF_4_BITS
     return float(torch.finfo(config.model_config.dtype).eps / 2)

@@ -86,7 +86,12 @@ class VLLMControl:
         return merged([status.model for status in statuses])
 
     def score(self, tokens: Sequence[int]) -> list[float]:
-        return prompt_scores(self._api, self._model_config, tokens)
+        room = self.status.adapter and self.statuses()[0].adapter
+        return prompt_scores(self._api, self._model_config, tokens, room.name if room and room.in_use else None)
+
+    def base_name(self) -> str:
+        """The `model` of a request that generates from the server's own weights."""
+        return str(self._api.request("GET", "/v1/models")["data"][0]["id"])
 
     def statuses(self) -> list[Status]:
         """What each worker says now."""

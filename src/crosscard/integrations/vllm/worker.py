@@ -11,11 +11,13 @@ import vllm
 
 from crosscard.errors import UsageError
 from crosscard.integrations import patching
+from crosscard.integrations.vllm.adapter.slot import keeping_adapters
+from crosscard.integrations.vllm.adapter.target import VLLMAdapterTarget
 from crosscard.integrations.vllm.control import CONTROL_VERSION, Status
 from crosscard.integrations.vllm.loaders import loader_for
 from crosscard.integrations.vllm.opt_in import uses_backend
-from crosscard.integrations.vllm.patches import commit
-from crosscard.integrations.vllm.served import describe
+from crosscard.integrations.vllm.patches import adapter, commit
+from crosscard.integrations.vllm.served import describe, describe_base
 from crosscard.integrations.vllm.target import VLLMTarget
 from crosscard.serving.control import reported_error
 from crosscard.serving.policy.served import ServedModel
@@ -26,6 +28,8 @@ from crosscard.sync.receiver.receiver import PauseRequest
 
 class VLLMReceiver(WorkerReceiver):
     """The receiver inside a vLLM worker. It answers the trainer's calls, and follows vLLM's order of an update."""
+
+    adapter: VLLMAdapterTarget | None
 
     def __init__(self, worker: Any) -> None:
         from vllm.v1.engine.core import EngineCore
@@ -41,6 +45,9 @@ class VLLMReceiver(WorkerReceiver):
         # The engine and the front end run the same code as this process, so a patch that fits here fits there.
         self._patches = patching.states("vllm")
         self._refusal = patching.refusal(self._patches)
+        loras = getattr(worker.model_runner, "lora_manager", None)
+        if loras is not None and all(self._patches[name] == patching.APPLIED for name in adapter.PATCHES):
+            self.adapter = VLLMAdapterTarget(loras, config, target)
 
     @classmethod
     def of(cls, worker: Any) -> "VLLMReceiver":
@@ -63,7 +70,7 @@ class VLLMReceiver(WorkerReceiver):
             address_is_default=self.address_is_default,
             scheduler_sleeps=self._scheduler_sleeps,
             asleep=tuple(sorted(self.target.asleep)),
-            torn=self.target.torn,
+            torn=self.torn,
             fallback=self.target.fallback,
             error=failure,
             patches=self._patches,
@@ -71,6 +78,7 @@ class VLLMReceiver(WorkerReceiver):
             model=msgspec.to_builtins(self._served) if describing else None,
             version=self.version,
             reaches_engine=commit.engine_is_here(),
+            adapter=msgspec.to_builtins(self.adapter.room) if self.adapter else None,
             last_sync=msgspec.to_builtins(self.last_sync),
         )
         return msgspec.structs.asdict(status)
@@ -79,16 +87,26 @@ class VLLMReceiver(WorkerReceiver):
         if self._refusal:
             raise UsageError(self._refusal)
         super().prepare(fields)
-        self._served = describe(self._worker.vllm_config, self.target)
+        config = self._worker.vllm_config
+        self._served = describe_base(config) if self.takes_adapters else describe(config, self.target)
 
     def update(self) -> None:
         """Receive one version as a whole vLLM weight update, so that one request does the work of three."""
+        if self.takes_adapters:  # which is no weight update to vLLM
+            self.receive()
+            return
         self.target.check()
         self.start_update()
         try:
             self.receive()
         finally:
             self._end_update()
+
+    def lose_weights(self) -> None:
+        """The server is about to discard its weights, so the next version must be the whole model."""
+        self.close()
+        if self.adapter is not None:
+            self.adapter.lose_weights()
 
     def start_update(self) -> None:
         """Open a vLLM weight update, in place of any that a lost trainer left open."""
@@ -114,4 +132,5 @@ class VLLMReceiver(WorkerReceiver):
 
     def _end_update(self) -> None:
         if self._is_backend and getattr(self._worker, "_weight_update_active", False):
-            self._worker.finish_weight_update()
+            with keeping_adapters(self._worker.model_runner, awake="weights" not in self.target.asleep):
+                self._worker.finish_weight_update()

@@ -1,6 +1,7 @@
 """What a trainer's client does, around each sync, to see that its servers run the same policy."""
 
 import logging
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
@@ -13,7 +14,7 @@ from crosscard.serving.policy import check, scoring, settings, ties
 from crosscard.serving.policy.names import Names, Rename, renamed
 from crosscard.serving.policy.served import ServedModel
 from crosscard.sync.format.manifest import TensorSpec
-from crosscard.sync.sender.source import Source
+from crosscard.sync.sender.source import Source, Weights
 from crosscard.sync.weights import Survey
 from crosscard.text import printable
 
@@ -24,6 +25,14 @@ CheckMode = Literal["warn", "raise"] | None
 _EARLY = 16
 """The second check comes this soon, as the first often sees a model that has not been trained yet."""
 _EVERY = 128
+_ADVICE = (
+    "Look for a difference in their configs, for a hook, adapter or excluded tensor that the trainer computes with, "
+    "and for a copy of the weights that the server keeps."
+)
+_ADAPTER_ADVICE = (
+    "Their bases probably differ: the server loaded another checkpoint, or an earlier sync changed its weights. "
+    "Restart it on the trainer's base, or pass lora='merge'."
+)
 
 
 class PolicyGuard:
@@ -37,15 +46,33 @@ class PolicyGuard:
         """The model behind the weights being sent, where one is known. Whoever sends a stream may set it."""
         self.scores = True
         """Whether the check may run `model`."""
-        self.noise = 0.0
-        """The coarsest server's, as `ServedModel` has it."""
+        self.adapter = False
+        """Whether an adapter alone is being sent, so that nothing but the check compares the two bases."""
+        self.base_noise = 0.0
+        """That of the trainer's own base, where it is quantised."""
         self.buffers: frozenset[str] = frozenset()
+        self._server_noise = 0.0
         self._syncs = 0
         self._spare: frozenset[str] = frozenset()
         self._ties: ties.Ties = ()
         self._survey: Survey | None = None
         self._narrowed: tuple[Sequence[TensorSpec] | None, list[TensorSpec], ties.Ties] = (None, [], ())
+        self._derived: tuple[object, Weights] = (None, {})
         self._excuse: str | None = None
+
+    @property
+    def noise(self) -> float:
+        """The coarsest server's, as `ServedModel` has it, with that of a base which the servers were not sent."""
+        return math.hypot(self._server_noise, self.base_noise if self.adapter else 0.0)
+
+    def let_go(self) -> None:
+        """Keep no trainer's tensors alive."""
+        self.names.let_go()
+        self._derived = (None, {})
+
+    def check_next(self) -> None:
+        """Have the next sync checked. With a sharded model, call this on every rank."""
+        self._syncs = 0
 
     def connect(self, served: dict[str, ServedModel | None], specs: Sequence[TensorSpec]) -> list[TensorSpec]:
         """Refuse a server, given by its URL, whose model is not the trainer's. Returns the part of `specs` to send."""
@@ -55,17 +82,26 @@ class PolicyGuard:
                 self._compare(scoring.language_model(self.model), url, each)
             if not check.is_sharded_model(self.model):  # whose ranks must count alike, and learn only of failures
                 self._syncs = 0
-        self.noise = max(each.noise for each in models)
+        self._server_noise = max(each.noise for each in models)
         self.buffers = frozenset(name for each in models for name in each.buffers)
         self._ties = sorted({pair for each in models for pair in each.ties})
         self._spare = frozenset.intersection(*(frozenset(each.spare) for each in models))
-        self._narrowed = (None, [], ())
+        self._narrowed, self._derived = (None, [], ()), (None, {})
         return self._narrow(specs)[0]
 
     def narrow(self, source: Source, specs: Sequence[TensorSpec]) -> tuple[Source, list[TensorSpec]]:
         """The version without what the servers spare. It is refused if it differs where they tie."""
         kept, apart = self._narrow(specs)
-        if source.resident:
+        if source.derived is not None and not source.sharded:
+            ties.compare_held(source.derived, apart)
+            if self._spare:
+                if source.derived is not self._derived[0]:
+                    spare = self._spare
+                    self._derived = source.derived, source.derived.renamed(lambda name: None if name in spare else name)
+                source = Source(self._derived[1])
+                source.inspect(self._survey, look_ahead=False)
+                self._survey = source.survey
+        elif source.resident:
             ties.compare_held(source.resident, apart)
             if self._spare:
                 source = Source({spec.name: source.resident[spec.name] for spec in kept})
@@ -137,10 +173,9 @@ class PolicyGuard:
             logger.info("The log-probabilities of %s lie %.2g from the trainer's, on average", url, mean)
             if not typical <= allowed:
                 self.complain(
-                    f"The server at {url} has the weights, but does not run the trainer's policy: their "
-                    f"log-probabilities lie {mean:.3g} apart on average, and precision explains {allowed:.2g}. Look "
-                    "for a difference in their configs, for a hook, adapter or excluded tensor that the trainer "
-                    "computes with, and for a copy of the weights that the server keeps."
+                    f"The server at {url} has the {'adapter' if self.adapter else 'weights'}, but does not run the "
+                    f"trainer's policy: their log-probabilities lie {mean:.3g} apart on average, and precision "
+                    f"explains {allowed:.2g}. {_ADAPTER_ADVICE if self.adapter else _ADVICE}"
                 )
         return 0.0
 

@@ -10,6 +10,7 @@ import torch
 
 from crosscard.errors import UsageError
 from crosscard.sync.format.manifest import MAX_TENSORS, TensorSpec, parse_manifest
+from crosscard.sync.sender.derived import DerivedWeights
 from crosscard.sync.weights import tensors_of
 
 Rename = Callable[[str], str]
@@ -38,12 +39,18 @@ class Names:
         self.exclude, self._rename = patterns, rename
         self._sent_as: dict[str, str | None] = {}
         self._unchanged: list[str] | None = None
+        self._derived: tuple[DerivedWeights | None, DerivedWeights | None] = (None, None)
         self._manifests: tuple[list[Any], list[TensorSpec]] = ([], [])
 
     def weights(self, weights: Any) -> Any:
         """`weights` as they are to be sent: a mapping for a Module or a mapping, and a stream for a stream."""
         if isinstance(weights, torch.nn.Module):
             weights = tensors_of(unwrapped(weights))
+        if isinstance(weights, DerivedWeights):  # whose items would compute the whole model
+            if weights is not self._derived[0]:
+                self._derived = weights, weights.renamed(self.name_of)
+            return self._derived[1]
+        self.let_go()
         if isinstance(weights, Mapping):
             if (names := list(weights)) == self._unchanged:  # this runs before every sync
                 return weights
@@ -55,14 +62,19 @@ class Names:
             return self._stream(iter(weights))
         return weights
 
+    def let_go(self) -> None:
+        """Keep no trainer's tensors alive."""
+        self._derived = (None, None)
+
     def manifest(self, rows: Iterable[Sequence[Any]]) -> list[TensorSpec]:
         """The manifest of the stream that `weights` makes. It is the same object for as long as `rows` are equal."""
         if not (isinstance(rows, list) and rows and rows == self._manifests[0]):
-            specs = renamed(parse_manifest(rows), self._name)
+            specs = renamed(parse_manifest(rows), self.name_of)
             self._manifests = (list(rows) if isinstance(rows, list) else [], specs)
         return self._manifests[1]
 
-    def _name(self, name: str) -> str | None:
+    def name_of(self, name: str) -> str | None:
+        """The name that a tensor is sent under, or None if it stays behind."""
         if name not in self._sent_as:
             plain = ".".join(part for part in name.split(".") if part not in _WRAPPER_PARTS)
             if any(fnmatchcase(plain, pattern) or fnmatchcase(name, pattern) for pattern in self.exclude):
@@ -80,7 +92,7 @@ class Names:
         for item in items:
             if not (isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[0], str)):
                 yield item
-            elif (name := self._name(item[0])) is not None:
+            elif (name := self.name_of(item[0])) is not None:
                 if (first := origins.setdefault(name, item[0])) != item[0]:
                     raise UsageError(f"{first!r} and {item[0]!r} would both be sent as {name!r}. Check `rename`.")
                 yield name, item[1]

@@ -5,6 +5,9 @@ from typing import Any
 
 import msgspec
 
+NOISE_OF_8_BITS = 0.04
+NOISE_OF_4_BITS = 0.12
+
 
 class ServedModel(msgspec.Struct, frozen=True):
     """Fields may be added, with defaults."""

@@ -19,13 +19,14 @@ def _patch(module: ModuleType) -> None:
     module.WorkerWrapperBase.sleep = _sleep
     module.WorkerWrapperBase.wake_up = _wake_up
     module.WorkerWrapperBase.discard = _discard
+    module.WorkerWrapperBase.reload_weights = _reload_weights
 
 
 def _sleep(wrapper: Any, level: int = 1, **options: Any) -> Any:
     receiver = VLLMReceiver.of(wrapper.worker)
     receiver.target.asleep = {"weights", "kv_cache"}
-    if level > 1:  # the weights are discarded, so the next version must come whole
-        receiver.close()
+    if level > 1:
+        receiver.lose_weights()
     return wrapper.worker.sleep(level, **options)
 
 
@@ -34,8 +35,16 @@ def _discard(wrapper: Any, tags: tuple[str, ...], **options: Any) -> Any:
     receiver = VLLMReceiver.of(wrapper.worker)
     receiver.target.asleep |= set(tags)
     if "weights" in tags:
-        receiver.close()
+        receiver.lose_weights()
     return wrapper.worker.discard(tags, **options)
+
+
+def _reload_weights(wrapper: Any, *args: Any, **options: Any) -> Any:
+    """vLLM's own way to bring discarded weights back."""
+    result = wrapper.worker.reload_weights(*args, **options)
+    if adapter := VLLMReceiver.of(wrapper.worker).adapter:
+        adapter.base_discarded = False
+    return result
 
 
 def _wake_up(wrapper: Any, tags: list[str] | None = None, **options: Any) -> Any:
