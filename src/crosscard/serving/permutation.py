@@ -54,7 +54,7 @@ class Permutation(NamedTuple):
 
 def can_reorder(created: torch.Tensor, held: torch.Tensor) -> bool:
     """Whether `held` could be the elements of `created` in another order, with no gaps between them."""
-    ordered = held.data.permute(sorted(range(held.ndim), key=lambda dim: -held.stride(dim)))
+    ordered = held.data.permute(sorted(range(held.ndim), key=held.stride().__getitem__, reverse=True))
     alike = (created.numel(), created.dtype) == (held.numel(), held.dtype) and held.element_size() in INTEGERS
     return alike and created.is_contiguous() and ordered.is_contiguous()
 
