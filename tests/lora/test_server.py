@@ -1,0 +1,204 @@
+"""Adapters into a real fp32 vLLM with --enable-lora, on two tensor-parallel workers that share one key-value head."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from crosscard import MismatchError, ResourceError, UsageError, VLLMSync
+from crosscard.sync.weights import manifest_of
+from tests.lora.adapters import adapted, gap, next_token, scores, step
+from tests.vllm import models, serving
+
+pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
+ADAPTER = "crosscard-adapter"
+OTHERS = ["first", "second", "third"]
+DIFFERENCE = "sampling/sampling_logp_difference/mean"
+EQUAL, APART = 1e-4, 1e-2
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lora")
+    path = models.save_tiny("tied", folder / "model", tokenizer=True, num_key_value_heads=1)
+    for seed, name in enumerate(OTHERS, 100):
+        adapted(path, seed, r=8).save_pretrained(folder / name)
+    flags = ["--enable-lora", "--max-lora-rank", "8", "--max-loras", "2", "--max-cpu-loras", "3", "--lora-modules"]
+    flags += [*(f"{name}={folder / name}" for name in OTHERS), "--tensor-parallel-size", "2", "--dtype", "float32"]
+    with serving.Served(path, folder, *serving.BACKEND, *flags, address=folder / "sync") as server:
+        yield server
+
+
+@pytest.fixture
+def sync(server):
+    with VLLMSync(server.url, address=server.address, check="raise") as sync:
+        yield sync
+
+
+@pytest.fixture
+def base_put_back(server):
+    yield
+    with VLLMSync(server.url, address=server.address) as sync:
+        sync.send(models.load(server.model))
+
+
+def test_only_the_adapter_travels_and_the_base_is_still_served(server, sync):
+    model, base, prompt = adapted(server.model), models.load(server.model), list(range(3, 203))
+    assert sync.model_name == ADAPTER
+    seen = set()
+    for version in 1, 2, 3:
+        report = sync.send(step(model)) if version < 3 else sync.send_async(step(model)).result()
+        assert (report.version, report.verified, report.staged, report.repaired) == (version, "weights", True, ())
+        assert report.dense_bytes == sum(each.nbytes for each in model.parameters() if each.requires_grad)
+        assert gap(server, sync.model_name, model) < EQUAL < APART < gap(server, server.model, model)
+        expected = model(torch.tensor([prompt])).logits[0, -1].log_softmax(-1).max().item()
+        assert next_token(server, ADAPTER, prompt) == pytest.approx(expected, abs=1e-3)
+        seen.add(round(expected, 3))
+    assert len(seen) == 3
+    assert gap(server, server.model, base) < EQUAL
+    assert sync.check(model) < EQUAL < APART < sync.check(step(model))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"r": 8, "use_rslora": True, "rank_pattern": {"k_proj": 1, "down_proj": 3}, "alpha_pattern": {"up_proj": 5}},
+        {"r": 2, "target_modules": ["v_proj", "up_proj"]},  # nothing of the last may be left
+        {"target_modules": ["embed_tokens", "lm_head"]},  # over a tied base
+    ],
+    ids=["patterns", "parts of packed layers", "both ends"],
+)
+def test_each_kind_of_plain_lora(server, sync, settings):
+    model = adapted(server.model, **settings)
+    sync.send(model)
+    assert gap(server, ADAPTER, model) < EQUAL < APART < gap(server, server.model, model)
+
+
+def test_it_follows_what_the_model_computes(server, sync):
+    model = adapted(server.model)
+    compiled = torch.compile(model, backend="eager")
+    sync.send(compiled)
+    model.merge_adapter()
+    sync.send(compiled)
+    assert gap(server, sync.model_name, model) < EQUAL
+    model.unmerge_adapter()
+    with model.disable_adapter():
+        sync.send(model)
+        assert gap(server, sync.model_name, models.load(server.model)) < EQUAL
+    model.add_adapter("next", type(model.peft_config["default"])(r=2, target_modules=["o_proj"]))
+    model.set_adapter("next")
+    sync.send(step(model, 0.1))
+    assert sync.model_name == ADAPTER
+    assert gap(server, ADAPTER, model) < EQUAL < APART < gap(server, server.model, model)
+
+
+def test_no_eviction_brings_back_an_old_version(server, sync):
+    model, others = adapted(server.model), {name: scores(server, name) for name in OTHERS}
+    for evicting in OTHERS[:2], OTHERS, OTHERS[:1], OTHERS[::-1]:  # from its slot, from the host too, or not at all
+        sync.send(step(model))
+        for _ in range(2):
+            for name in evicting:
+                assert torch.allclose(scores(server, name), others[name], atol=EQUAL)
+            assert gap(server, ADAPTER, model) < EQUAL
+        for name in evicting:  # so that the next sync finds it gone
+            scores(server, name)
+
+
+def test_what_the_server_cannot_hold_is_refused_before_any_write(server, sync, tmp_path):
+    held = adapted(server.model)
+    sync.send(held)
+    deeper = models.save_tiny("tied", tmp_path / "deeper", num_key_value_heads=1, num_hidden_layers=3)
+    wider = models.save_tiny("tied", tmp_path / "wider", num_key_value_heads=1, intermediate_size=256)
+    narrower = models.save_tiny("tied", tmp_path / "narrower", num_key_value_heads=1, intermediate_size=96)
+    for model, complaint in [
+        (adapted(server.model, rank_pattern={"o_proj": 9}), r"rank 9 in '.*o_proj'.* --max-lora-rank is 8"),
+        (adapted(deeper), r"takes no adapter for 'model\.layers\.2\."),
+        (adapted(wider), r"'.*down_proj' takes 256 inputs, and the server's layer 128"),
+        (adapted(narrower, target_modules=["up_proj"]), r"'.*up_proj.*' has the shape \[96, 4\]"),
+    ]:
+        with pytest.raises(MismatchError, match=complaint) as refusal:
+            sync.send(model)
+        assert not refusal.value.weights_touched
+    broken = adapted(server.model)
+    with torch.no_grad():
+        next(each for each in broken.parameters() if each.requires_grad)[0, 0] = torch.nan
+    with pytest.raises(UsageError, match="NaN"):
+        sync.send(broken)
+    with VLLMSync(server.url, lora="adapter") as strict, pytest.raises(UsageError, match=r"alone: .*Dora"):
+        strict.send(adapted(server.model, use_dora=True))
+    assert not server.paused
+    assert gap(server, ADAPTER, held) < EQUAL
+
+
+def test_another_base_does_not_pass(server, sync):
+    model = adapted(server.model)
+    sync.send(model)
+    other = adapted(server.model)
+    with torch.no_grad():
+        other.get_base_model().model.norm.weight *= 1.2
+    with pytest.raises(MismatchError, match=r"has the adapter, but does not run.*bases probably differ"):
+        sync.send(other)
+
+
+def test_other_adapters_survive_both_kinds_of_sync_without_their_files(server, sync):
+    folder, base, before = Path(server.model).with_name("first"), models.load(server.model), scores(server, "first")
+    folder.rename(folder.with_name("gone"))
+    try:
+        sync.send(adapted(server.model))
+        assert torch.allclose(scores(server, "first"), before, atol=EQUAL)
+        sync.send(base)
+        assert torch.allclose(scores(server, "first"), before, atol=EQUAL)
+    finally:
+        folder.with_name("gone").rename(folder)
+    assert sync.model_name == server.model
+    assert gap(server, ADAPTER, base) < EQUAL  # the adapter's name still gives what was last sent
+
+
+@pytest.mark.usefixtures("base_put_back")
+def test_what_is_more_than_an_adapter_is_merged(server, sync, caplog):
+    sync.send(adapted(server.model))
+    model = adapted(server.model, use_dora=True)
+    sync.send(model)
+    assert "cannot be sent alone" in caplog.text
+    assert sync.model_name == server.model
+    assert max(gap(server, name, model) for name in (server.model, ADAPTER)) < EQUAL
+    sync.send(plain := adapted(server.model))  # which must not be added to the merged one
+    assert gap(server, sync.model_name, plain) < EQUAL
+
+
+@pytest.mark.usefixtures("base_put_back", "unstaged")
+def test_an_adapter_does_not_resume_a_server_with_half_a_base(server, sync):
+    weights = models.load(server.model).state_dict()
+
+    def broken():
+        yield from list(reversed(weights.items()))[:-1]  # out of order, so each is sent at once
+        raise torch.OutOfMemoryError
+
+    with pytest.raises(ResourceError) as failure:
+        sync.send(broken(), manifest_of(weights))
+    assert failure.value.weights_touched
+    with pytest.raises(UsageError, match="base weights hold part of a version"):
+        sync.send(adapted(server.model))
+    assert server.paused
+    sync.close()
+
+
+def test_grpo_samples_from_the_trainers_policy_in_both_modes_and_not_from_a_stale_or_wrong_adapter(server, tmp_path):
+    variables = serving.environment(CROSSCARD_SERVER_URL=server.url, CROSSCARD_ADDRESS=server.address)
+    command = [sys.executable, "-m", "tests.lora.grpo", "any", server.model, str(tmp_path), "--without-vllm"]
+    ended = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=800)
+    assert ended.returncode == 0, ended.stderr[-6000:]
+    logs = json.loads((tmp_path / "logs.json").read_text())
+    assert (logs.pop("auto"), logs.pop("merge")) == (ADAPTER, server.model)
+    gaps = {run: [each[DIFFERENCE] for each in steps] for run, steps in logs.items()}
+    print(gaps)
+    for mode in "auto", "merge":
+        assert [each < 1e-3 for each in gaps[f"{mode} nullcontext"]] == [True] * 3
+        for fault in "stale", "wrong":  # the first version has learnt nothing
+            assert [each < 1e-3 for each in gaps[f"{mode} {fault}"]] == [True, False, False]
+    assert (
+        20 * logs["auto nullcontext"][0]["crosscard/wire_bytes"] < logs["merge nullcontext"][0]["crosscard/wire_bytes"]
+    )
