@@ -240,7 +240,8 @@ class ServerSync(ABC, Generic[Control]):
         self._replicas.absent |= rollout.left_out
         self._rollout = None
         self._reached[:] = self._replicas.present.values()
-        fallback = next((each.fallback for each in committed if each.fallback), None)
+        # A server that falls back by layer has said so itself.
+        fallback = None if report.fallback else next((each.fallback for each in committed if each.fallback), None)
         if self._policy.adapter:
             fallback = WHOLE_ADAPTER
         draining = max((each.drain_seconds for each in committed), default=0.0)
@@ -253,6 +254,7 @@ class ServerSync(ABC, Generic[Control]):
             stages=report.stages | stages,
             pause_seconds=max((each.pause_seconds for each in committed if each.pause_seconds), default=None),
             dense_reason=fallback if fallback and report.mode == "dense" else report.dense_reason,
+            fallback={"*": fallback} if fallback and not self._policy.adapter else report.fallback,
             caught_up=tuple(servers[replica].url for replica in report.caught_up if replica not in rollout.left_out),
             left_out={servers[replica].url: str(cause) for replica, cause in self._replicas.absent.items()},
         )

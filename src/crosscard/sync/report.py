@@ -42,3 +42,7 @@ class Report:
     """The servers that lacked the last version, and were sent this one whole after the others had their delta."""
     left_out: dict[str, str] = field(default_factory=dict)
     """The servers that do not hold this version, each with its error. Only `min_servers` allows any."""
+    fallback: dict[str, str] = field(default_factory=dict)
+    """The tensors that go through a server's own reload, each with the reason. `*` stands for the whole model."""
+    reloaded: tuple[str, ...] = ()
+    """The named ones that were reloaded for this version, as they or others of their layer had changed."""

@@ -135,13 +135,8 @@ class Passage(GroupLoader):
         self._assembler = Assembler(image, self._indices, device, checksum=True)
         self._numbers = {name: number for number, group in enumerate(groups) for name in group.names}
         self._arrived: dict[int, dict[str, torch.Tensor]] = {}
-        size = sum(image.sizes[index] for index in self._held)
-        reason = (
-            f"a receiver's loader transforms {size / 2**20:,.0f} MiB of the weights, "
-            f"and it has {room / 2**20:,.0f} MiB to spare for a copy that deltas could patch"
-        )
         whole = [[self._held[number] for number in numbers] for numbers in self._regions]
-        self.holding = Holding(self._assembler.holding.regions, "transfer", reason, aliased=False, whole=whole)
+        self.holding = Holding(self._assembler.holding.regions, "transfer", None, aliased=False, whole=whole)
 
     def finish(self, wait: Wait) -> Totals:
         for number, tensors in self._arrived.items():

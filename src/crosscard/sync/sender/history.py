@@ -1,5 +1,6 @@
 """What a sender remembers of the last version: a snapshot, recipes, or some of each."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from crosscard.sync.sender.kept import KeptRecipes
 from crosscard.sync.sender.snapshot import SnapshotPolicy, mib
 
 _MOVED = "their frozen base is new, or was changed or moved"
+_LOADED = "a receiver's loader transforms them, and it has no memory to spare for a copy that deltas could patch"
 
 
 class Sent(NamedTuple):
@@ -52,6 +54,9 @@ class History:
         self._image, self._device, self._forced = image, device, forced
         self._frozen: dict[int, Recipe] = {}
         self._kept: KeptRecipes | None = None
+        self.loaded: Collection[frozenset[int]] = ()
+        """Sets of entries that a receiver cannot patch. Each goes whole, unless all of it is known to be unchanged."""
+        self._loaded: set[int] = set()
         self.snapshot = self._new_snapshot()
 
     @property
@@ -61,16 +66,17 @@ class History:
     @property
     def is_whole(self) -> bool:
         """Whether every entry of the next version could be sent again from here."""
-        return self.exists and not self.snapshot.left_out
+        return self.exists and not self.snapshot.left_out and self._loaded <= self._frozen.keys()
 
-    def expect(self, derived: Recipes | None) -> None:
+    def expect(self, derived: Recipes | None, loaded: Collection[frozenset[int]] = ()) -> None:
         """The next version has these recipes, if any."""
         frozen = {}
         if derived is not None:
             recipes = (derived.by_name[entry.name] for entry in self._image.entries)
             frozen = {index: recipe for index, recipe in enumerate(recipes) if recipe.frozen}
-        before, self._frozen = self._frozen, frozen
-        if before.keys() != frozen.keys():
+        before = self._frozen.keys() | self._loaded
+        self._frozen, self.loaded, self._loaded = frozen, loaded, set().union(*loaded)
+        if before != frozen.keys() | self._loaded:
             self.snapshot = self._new_snapshot()
         if not frozen:
             self._kept = None
@@ -90,10 +96,16 @@ class History:
         recomputed = kept.baseline(self._frozen, self._image, self._device) if kept else None
         groups = [(snapshot.left_out, snapshot.shortage)]
         if not filled and not refusal:
-            groups = [([each for each in range(len(self._image.entries)) if each not in self._frozen], None)]
+            groups = [(self._snapshot_entries(), None)]
+        loaded = self._loaded_whole(recomputed.unchanged if recomputed else ())
+        if loaded and recomputed:
+            recipes = {index: pair for index, pair in recomputed.recipes.items() if index not in loaded}
+            unchanged = [index for index in recomputed.unchanged if index not in loaded]
+            recomputed = Recomputed(self._image, self._device, recipes, unchanged)
+        groups.append(([index for index in sorted(loaded) if index < len(self._image.entries)], _LOADED))
         if self._frozen:
             known = {*recomputed.recipes, *recomputed.unchanged} if recomputed else set()
-            groups.append(([index for index in self._frozen if index not in known], _MOVED))
+            groups.append(([index for index in self._frozen if index not in known and index not in loaded], _MOVED))
         sizes = [sum(self._image.sizes[index] for index in indices) for indices, _ in groups]
         reasons = [
             f"{some([self._image.entries[index].name for index in indices])} ({mib(size)}) went whole, as "
@@ -109,8 +121,16 @@ class History:
             self._kept.keep(self._frozen)
         return Sent(self._image, self.snapshot.baseline, self._kept.recipes if self._kept else {})
 
+    def _loaded_whole(self, unchanged: Collection[int]) -> set[int]:
+        whole = self._loaded.difference(unchanged)
+        while more := [each for each in self.loaded if not (each <= whole or each.isdisjoint(whole))]:
+            whole = whole.union(*more)
+        return whole
+
+    def _snapshot_entries(self) -> list[int]:
+        return sorted(set(range(len(self._image.entries))) - self._frozen.keys() - self._loaded)
+
     def _new_snapshot(self) -> SnapshotPolicy:
         starts = self._image.starts
-        others = (index for index in range(len(self._image.entries)) if index not in self._frozen)
-        entries = {index: range(starts[index], starts[index + 1]) for index in others}
+        entries = {index: range(starts[index], starts[index + 1]) for index in self._snapshot_entries()}
         return SnapshotPolicy(sum(map(len, entries.values())) * BLOCK, self._device, self._forced, entries)

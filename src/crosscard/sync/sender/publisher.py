@@ -65,7 +65,7 @@ class Publisher:
         """Encode a version. On return nothing reads the weights any more, short of a repair."""
         started = time.perf_counter()
         # Only the checksum can promise that a recomputed tensor is what was sent. Every rank must gather each tensor.
-        self._history.expect(source.derived if self._checksum and not source.sharded else None)
+        self._history.expect(source.derived if self._checksum and not source.sharded else None, self._loaded(peers))
         behind = self._behind(peers) if rollout else []
         peers = [peer for peer in peers if peer not in behind]
         job, comparison, dense_reason = self._plan(peers, seen_a_step)
@@ -118,6 +118,10 @@ class Publisher:
             paths=tuple(peer.path for peer in (*outlet.peers, *captured.behind)),
             staged="pause" in stages and outlet.unstaged_reason is None,
             unstaged_reason=outlet.unstaged_reason,
+            fallback={
+                name: why for peer in outlet.peers if peer.holding for name, why in peer.holding.fallback.items()
+            },
+            reloaded=tuple(dict.fromkeys(name for each in sums for name in each.reloaded)),
         )
 
     def catch_up(self, captured: Captured, rollout: Rollout | None) -> Verified:
@@ -147,6 +151,11 @@ class Publisher:
             entries = ((index, tensors[name]) for index, name in others.items())
             tally = encoder.encode(entries, outlet, job._replace(repair=recomputed is not None))
         return tally + encoder.encode_recomputed(recomputed, outlet, job) if recomputed else tally
+
+    def _loaded(self, peers: Sequence[Peer]) -> set[frozenset[int]]:
+        """What the receivers cannot patch. One that has yet to say is taken to be like those before it."""
+        loaded = {frozenset(each) for peer in peers if peer.holding for each in peer.holding.whole}
+        return loaded if all(peer.holding for peer in peers) else loaded.union(self._history.loaded)
 
     def _behind(self, peers: Sequence[Peer]) -> list[Peer]:
         """The replicas that would cost the others their delta."""
@@ -199,7 +208,7 @@ class Publisher:
             tensors = (captured.sent.tensor(index) for index in indices)
         else:
             raise self._failed(wrong, "and the stream that held them has passed. Send the version again")
-        if self._verified(self._outlet.peers) == "transfer":
+        if any(not each.isdisjoint(indices) for each in self._loaded(self._outlet.peers)):
             raise self._failed(wrong, "on their way to a receiver's own loader. Send the version again")
         baseline = captured.job.baseline if resident else None
         job = Job(baseline, checksum=self._checksum, repair=True, lean=captured.job.lean)
