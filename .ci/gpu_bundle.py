@@ -1,14 +1,16 @@
-"""Packs vLLM and TRL into one small archive, for running the GPU tests on an H100 or H200 host with no network.
+"""Packs vLLM, TRL and PEFT into one small archive, for running the GPU tests on an H100 or H200 host with no network.
 
-    python .ci/gpu_bundle.py VENV OUT.tar.xz        VENV is the environment that `.ci/run vllm-env` makes
+    python .ci/gpu_bundle.py VENV OUT.tar.xz [--4bit]
 
-The host needs Python 3.12, a CUDA 13 build of torch 2.11 or later, Triton, transformers, PEFT and pytest. There, in a
-checkout:
+VENV is the environment that `.ci/run vllm-env` makes. `--4bit` adds bitsandbytes, for QLoRA, which takes 4 MB more.
+
+The host needs Python 3.12, a CUDA 13 build of torch 2.11 or later, Triton, transformers, accelerate and pytest.
+There, in a checkout:
 
     mkdir /tmp/site && tar -xf OUT.tar.xz -C /tmp/site && . /tmp/site/activate
     pytest -m gpu
 
-FlashAttention is left out, so servers need `--attention-backend TRITON_ATTN`. So are the 4-bit kernels and some
+FlashAttention is left out, so servers need `--attention-backend TRITON_ATTN`. So are vLLM's 4-bit kernels and some
 parsers. The only model files are SmolLM2's tokenizer.
 """
 
@@ -24,10 +26,10 @@ PACKAGES = """
 agent-detector annotated-types anthropic apache-tvm-ffi astor blake3 cachetools cbor2 compressed-tensors datasets
 depyf dill dnspython docstring_parser email-validator fastapi httpcore2 httptools httpx2 ijson jiter jmespath
 jsonschema jsonschema-specifications lark llguidance loguru model-hosting-container-standards msgspec multiprocess
-openai oss-harmony partial-json-parser prometheus-fastapi-instrumentator pybase64 pydantic pydantic-extra-types
-pydantic-settings pydantic_core python-dotenv python-json-logger python-multipart pyzmq referencing rpds-py
-setproctitle sniffio starlette supervisor trl truststore typing-inspection typing_extensions uvicorn watchfiles
-xgrammar zstandard
+openai oss-harmony partial-json-parser peft prometheus-fastapi-instrumentator pybase64 pydantic
+pydantic-extra-types pydantic-settings pydantic_core python-dotenv python-json-logger python-multipart pyzmq
+referencing rpds-py setproctitle sniffio starlette supervisor trl truststore typing-inspection
+typing_extensions uvicorn watchfiles xgrammar zstandard
 """
 PLATFORMS = [f"--platform=manylinux{name}_x86_64" for name in ["2014", *(f"_2_{minor}" for minor in range(17, 40))]]
 UNUSED = ["bin", "zstandard/_cffi.*.so", "compressed_tensors/**/*.safetensors"]
@@ -73,13 +75,16 @@ def hopper_only(library: bytes) -> bytearray:
     return slim
 
 
-def add_packages(python: Path, site: Path) -> None:
+def add_packages(python: Path, site: Path, more: list[str]) -> None:
     frozen = subprocess.check_output([python, "-m", "pip", "freeze"], text=True).split()
     pins = [line for line in frozen if line.partition("==")[0] in PACKAGES.split()]
     install = ["install", "--quiet", "--no-deps", "--no-compile", "--only-binary=:all:", "--python-version=3.12"]
-    subprocess.run([python, "-m", "pip", *install, *PLATFORMS, "--target", site, *pins], check=True)
+    subprocess.run([python, "-m", "pip", *install, *PLATFORMS, "--target", site, *pins, *more], check=True)
     for path in [path for pattern in UNUSED for path in site.glob(pattern)]:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
+    for library in site.glob("bitsandbytes/*.so"):
+        if not library.stem.endswith(("cuda130", "cpu")):
+            library.unlink()
     for module in NEVER_CALLED:
         (site / f"{module}.abi3.so").unlink()
         (site / f"{module}.py").write_text(ABSENT)
@@ -101,9 +106,9 @@ def add_vllm(installed: Path, site: Path) -> None:
         script.chmod(0o755)
 
 
-def main(venv: Path, archive: Path, site: Path) -> None:
+def main(venv: Path, archive: Path, site: Path, more: list[str]) -> None:
     (installed,) = venv.glob("lib/python*/site-packages")
-    add_packages(venv / "bin/python", site)
+    add_packages(venv / "bin/python", site, more)
     add_vllm(installed, site)
     download = [venv / "bin/hf", "download", TOKENIZER, "config.json", "tokenizer.json", "tokenizer_config.json"]
     subprocess.run([*download, "--quiet", "--cache-dir", site / "hub"], check=True)
@@ -114,7 +119,7 @@ def main(venv: Path, archive: Path, site: Path) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3:
+    if len(sys.argv) < 3 or sys.argv[3:] not in ([], ["--4bit"]):
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as folder:
-        main(Path(sys.argv[1]), Path(sys.argv[2]).absolute(), Path(folder))
+        main(Path(sys.argv[1]), Path(sys.argv[2]).absolute(), Path(folder), ["bitsandbytes"] * len(sys.argv[3:]))

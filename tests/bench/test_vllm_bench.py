@@ -50,6 +50,19 @@ def test_each_ratio_is_to_the_quickest_baseline_under_the_same_load(monkeypatch)
     assert [(each.against_gloo, each.against_ipc) for each in results[-2:]] == [(50, 10), (None, 20)]
 
 
+def test_an_adapter_is_set_against_the_file_and_a_merge_against_dense(monkeypatch, capsys):
+    monkeypatch.setenv("COLUMNS", "80")
+    seconds = {"file": 12, "adapter": 1, "dense": 8, "merge": 2}
+    results = [
+        rows.Result(row.key, row.label, seconds[row.key], 0, [], extra_bytes=50 * seconds[row.key])
+        for row in rows.lora_rows()
+    ]
+    rows.compare(rows.lora_rows(), results)
+    assert [each.against_baseline for each in results] == [None, 12, None, 4]
+    server_show.print_lora_table(rows.Results("cuda", ["H100"], "2.13", "0.31", [], 1000, 1, results))
+    assert "crosscard, adapter 1,000.0 12.0x 5.0%" in " ".join(capsys.readouterr().out.split())
+
+
 def test_every_row_takes_one_line_at_80_columns(monkeypatch, capsys):
     monkeypatch.setenv("COLUMNS", "80")
     monkeypatch.setattr(rows, "vllm_release", lambda: (0, 31))
@@ -64,7 +77,7 @@ def test_every_row_takes_one_line_at_80_columns(monkeypatch, capsys):
         assert any(line.startswith(row.label) and "12,000.0" in line for line in lines), row.label
 
 
-@pytest.mark.parametrize("options", [["--server-flags=--enforce-eager"], ["--vllm", "--receivers=2"]])
+@pytest.mark.parametrize("options", [["--server-flags=--enforce-eager"], ["--vllm", "--receivers=2"], ["--lora"]])
 def test_options_that_do_not_go_together_are_named(options):
     done = bench(*options)
     assert done.returncode == 2

@@ -33,6 +33,9 @@ def bench(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     vllm: Annotated[bool, typer.Option("--vllm", help="Time the whole sync, through a real vLLM server.")] = False,
     server_flags: Annotated[str, typer.Option(help="With --vllm, more flags for `vllm serve`.")] = "",
+    lora: Annotated[
+        bool, typer.Option("--lora", help="With --vllm, sync a PEFT model: its adapter, or merged.")
+    ] = False,
 ) -> None:
     """Time each sync path on this host, beside its baselines."""
     import msgspec
@@ -50,14 +53,19 @@ def bench(
     if chart and not (chart.suffix in (".png", ".svg") and chart.parent.is_dir()):
         raise UsageError(f"--chart is {str(chart)!r}. Name a .png or .svg file in a folder that exists.")
     flags = _server_flags(server_flags, vllm, receivers)
+    if lora and not vllm:
+        raise UsageError("--lora needs a server. Add --vllm.")
+    if lora and find_spec("peft") is None:
+        raise UsageError("--lora needs PEFT in this environment. Run `pip install peft`.")
     inventory = find_cards(device)
     kind, nbytes = inventory.device if inventory else "cpu", 1e9 * (size or (3.09 if inventory else 0.3))
 
     results: Results | server_rows.Results
     if vllm:
-        chosen = _chosen(server_rows.rows_for(kind, nbytes), only)
-        results = ServerBench(inventory, nbytes, repeats, timeout, flags).run(chosen, _say)
-        title, print_table = server_show.title(results), partial(server_show.print_table, results)
+        chosen = _chosen(server_rows.lora_rows() if lora else server_rows.rows_for(kind, nbytes), only)
+        results = ServerBench(inventory, nbytes, repeats, timeout, flags, lora).run(chosen, _say)
+        table = server_show.print_lora_table if lora else server_show.print_table
+        title, print_table = server_show.title(results), partial(table, results)
     else:
         rows = _chosen(rows_for(kind, bool(inventory and len(inventory.together) > receivers)), only)
         results = Bench(inventory, nbytes, receivers, repeats, timeout).run(

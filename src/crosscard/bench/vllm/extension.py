@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -18,6 +18,11 @@ _pattern = functools.cache(Pattern)
 def join_gloo(store: str, rank: int, timeout: float) -> Any:
     """A group of the trainer (rank 0) and the worker, apart from vLLM's own."""
     return ProcessGroupGloo(FileStore(store, 2), rank, 2, timedelta(seconds=timeout))
+
+
+def sum_of_bits(tensors: Iterable[torch.Tensor]) -> int:
+    """It is the same however the values are packed, and whatever zeros pad them."""
+    return int(torch.stack([tensor.view(torch.int16).sum() for tensor in tensors]).sum())
 
 
 class BenchWorker:
@@ -40,6 +45,14 @@ class BenchWorker:
         self.get_model().load_weights(tensors())
         if device.type != "cpu":
             torch.accelerator.synchronize(device)
+
+    def bench_adapter(self: Any) -> dict[str, Any]:
+        """The sum of the live weights of the adapter that was last used, and their dtype."""
+        manager = self.model_runner.lora_manager._adapter_manager
+        slot = manager.lora_index_to_id.index(list(manager._active_adapters.order)[-1])
+        layers = (layer for layer in manager.modules.values() if isinstance(layer.lora_a_stacked, tuple))
+        stacks = [stack[slot] for layer in layers for stack in (*layer.lora_a_stacked, *layer.lora_b_stacked)]
+        return {"sum": sum_of_bits(stacks), "dtype": str(stacks[0].dtype).removeprefix("torch.")}
 
     def bench_holds(self: Any, nbytes: str, share: str, version: str) -> dict[str, bool]:
         """Whether the live weights are that version, bit for bit. Any that vLLM has repacked are passed over."""

@@ -34,10 +34,13 @@ class Routes:
         self.url, self._timeout, self._scheduler_sleeps = url, timeout, scheduler_sleeps
 
     def post(self, path: str, body: object = None) -> Any:
+        return msgspec.json.decode(self.send(path, body) or b"null")
+
+    def send(self, path: str, body: object) -> bytes:
         reply = request("POST", self.url + path, self._timeout, json=msgspec.json.encode(body or {}))
         if reply.status != 200:
             raise CrosscardError(f"The server answered {path} with {reply.status}: {reply.content[:300]!r}")
-        return msgspec.json.decode(reply.content or b"null")
+        return reply.content
 
     def call(self, method: str, *arguments: object) -> Any:
         return self.post("/collective_rpc", {"method": method, "args": list(map(str, arguments))})["results"][0]

@@ -11,6 +11,8 @@ from crosscard.serving.control import PauseMode
 from crosscard.sync.report import Report
 
 REQUESTS = 16
+RANK = 16
+LEARNING_RATE = 1e-5
 _GIB = 1 << 30
 
 
@@ -19,7 +21,7 @@ class Row(msgspec.Struct, frozen=True):
 
     key: str
     label: str
-    method: Literal["crosscard", "gloo", "ipc"] = "crosscard"
+    method: Literal["crosscard", "gloo", "ipc", "file", "adapter", "dense", "merge"] = "crosscard"
     share: float = 1.0
     """Of the values, changed before each sync."""
     pause: PauseMode = "wait"
@@ -32,6 +34,11 @@ class Row(msgspec.Struct, frozen=True):
     @property
     def busy(self) -> bool:
         return self.pause != "wait"
+
+    @property
+    def needs_slot(self) -> bool:
+        """Whether the server must run with --enable-lora."""
+        return self.method in ("file", "adapter")
 
 
 class Task(msgspec.Struct):
@@ -63,6 +70,10 @@ class Result(msgspec.Struct):
     against_gloo: float | None = None
     against_ipc: float | None = None
     """Against the quickest `ipc` row with the same load."""
+    against_baseline: float | None = None
+    """With --lora: the adapter sync against the file, and the merged one against the dense."""
+    extra_bytes: int | None = None
+    """With --lora: the most memory that the trainer held beyond its model."""
 
 
 class Results(msgspec.Struct):
@@ -100,6 +111,15 @@ def rows_for(device: str, nbytes: float) -> list[Row]:
     return rows
 
 
+def lora_rows() -> list[Row]:
+    return [
+        Row("file", "file, load_lora_adapter", "file"),
+        Row("adapter", "crosscard, adapter", "adapter"),
+        Row("dense", "crosscard, dense", "dense"),
+        Row("merge", "crosscard, merged", "merge"),
+    ]
+
+
 def compare(rows: list[Row], results: list[Result]) -> None:
     """Fill in each result's ratios to the baselines that ran under the same load."""
     by_key = {row.key: row for row in rows}
@@ -112,3 +132,5 @@ def compare(rows: list[Row], results: list[Result]) -> None:
         gloo, ipc = (quickest(method, by_key[result.key].busy) for method in ("gloo", "ipc"))
         result.against_gloo = gloo and gloo / result.seconds
         result.against_ipc = ipc and ipc / result.seconds
+        baseline = quickest({"adapter": "file", "merge": "dense"}.get(by_key[result.key].method, ""), False)
+        result.against_baseline = baseline and baseline / result.seconds

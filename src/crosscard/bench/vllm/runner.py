@@ -18,7 +18,7 @@ import msgspec
 
 from crosscard.bench.runner import hardware_names
 from crosscard.bench.vllm import model
-from crosscard.bench.vllm.rows import REQUESTS, Result, Results, Row, Task, compare, vllm_release
+from crosscard.bench.vllm.rows import RANK, REQUESTS, Result, Results, Row, Task, compare, vllm_release
 from crosscard.cards import Inventory
 from crosscard.errors import CrosscardError, DeadlineError
 from crosscard.placement.server import BENCH_EXTENSION
@@ -37,6 +37,8 @@ class ServerBench:
     repeats: int
     timeout: float
     server_flags: Sequence[str]
+    lora: bool = False
+    """Whether the trainer has a PEFT model."""
 
     def run(self, rows: list[Row], progress: Callable[[str], None]) -> Results:
         """A server has one weight-transfer backend, so the `ipc` rows get a second, on the trainer's card."""
@@ -65,10 +67,12 @@ class ServerBench:
         task = Task(self._device, self.nbytes, rows, self.repeats, self.timeout, str(folder))
         (folder / "task").write_bytes(msgspec.json.encode(task))
         (folder / "results").write_bytes(b"")
-        trainer = [sys.executable, "-m", "crosscard.bench.vllm.trainer", str(folder / "task")]
+        program = "crosscard.bench.vllm.lora" if self.lora else "crosscard.bench.vllm.trainer"
+        trainer = [sys.executable, "-m", program, str(folder / "task")]
         command = [sys.executable, "-m", "crosscard", "run", "--device", self._device, "--no-probe", "--share-cards"]
         command += ["--trainer", shlex.join(trainer), "--trainer-cards", "0", "--server-cards", str(card)]
-        command += ["--server", shlex.join(self._server(ipc)), "--startup-timeout", str(_STARTUP_SECONDS)]
+        server = self._server(ipc, slots=any(row.needs_slot for row in rows))
+        command += ["--server", shlex.join(server), "--startup-timeout", str(_STARTUP_SECONDS)]
         quiet = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
         environment = {name: value for name, value in os.environ.items() if name != "CROSSCARD_ADDRESS"} | quiet
         with (folder / "log").open("wb") as log:
@@ -79,7 +83,7 @@ class ServerBench:
             run.terminate()
             run.wait(self.timeout)
 
-    def _server(self, ipc: bool) -> list[str]:
+    def _server(self, ipc: bool, slots: bool) -> list[str]:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         # The model's path is part of the key of vLLM's compile cache, so it must not name the temporary folder.
@@ -91,6 +95,9 @@ class ServerBench:
         if ipc:  # its handles travel pickled
             backend = ["--weight-transfer-config", '{"backend": "ipc"}']
             command = ["env", "VLLM_ALLOW_INSECURE_SERIALIZATION=1", *command, *backend]
+        if slots:
+            lora = ["--enable-lora", "--max-lora-rank", str(RANK)]
+            command = ["env", "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1", *command, *lora]
         return [*command, *self.server_flags]
 
     def _collect(
