@@ -1,0 +1,58 @@
+"""What a trainer and an SGLang server say to each other. Fields may be added, with defaults, within one version."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from crosscard.serving.control import MAX_TIMEOUT, PauseMode
+from crosscard.serving.policy.served import ServedModel
+
+CONTROL_VERSION = 1
+
+Failure = tuple[str, str]
+"""The class and message of an error."""
+
+
+class Call(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The payload of a request. `ping` is answered by the front end alone."""
+
+    call: Literal["ping", "status", "prepare", "commit", "restore", "score"]
+    connect: dict[str, Any] = {}
+    """For `prepare`, a `Connect`."""
+    pause: PauseMode | None = None
+    seconds: Annotated[float, msgspec.Meta(gt=0, le=MAX_TIMEOUT)] = 60.0
+    """How long `commit` may wait for running requests."""
+    tokens: list[int] = []
+    """For `score`."""
+
+
+class Status(msgspec.Struct, frozen=True):
+    """One tensor-parallel rank's answer."""
+
+    address: str = ""
+    address_is_default: bool = False
+    asleep: tuple[str, ...] = ()
+    torn: bool = False
+    """Whether the weights hold part of a version."""
+    fallback: str | None = None
+    version: int | None = None
+    """The last version that was verified here."""
+    model: ServedModel | None = None
+    """Only in the answer to `prepare`."""
+    error: Failure | None = None
+
+
+class Answer(msgspec.Struct, frozen=True):
+    """The server's answer to any call."""
+
+    control_version: int = CONTROL_VERSION
+    model_name: str = ""
+    starting: bool = False
+    paused: bool = False
+    workers: list[Status] = []
+    error: Failure | None = None
+    pause_seconds: float | None = None
+    """In the answer to `commit`, how long the server took no new request."""
+    drain_seconds: float = 0.0
+    """How much of that it waited for running requests."""
+    scores: list[float | None] = []
