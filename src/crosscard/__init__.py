@@ -16,6 +16,7 @@ from crosscard.errors import (
 )
 
 if TYPE_CHECKING:
+    from crosscard.integrations.sglang.client import SGLangSync
     from crosscard.integrations.trl import enable_trl
     from crosscard.integrations.vllm.client import VLLMSync
     from crosscard.sync.format.manifest import TensorSpec
@@ -37,6 +38,7 @@ __all__ = [
     "Report",
     "ResourceError",
     "Route",
+    "SGLangSync",
     "Sender",
     "Target",
     "TensorSpec",
@@ -53,6 +55,7 @@ _HOMES = {
     "Receiver": "sync.receiver",
     "Report": "sync.report",
     "Route": "sync.format.route",
+    "SGLangSync": "integrations.sglang.client",
     "Sender": "sync.sender",
     "Target": "sync.receiver",
     "TensorSpec": "sync.format.manifest",

@@ -3,11 +3,15 @@
 import math
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
 
 from crosscard import CrosscardError, PeerLostError, UsageError, VLLMSync
+from tests.contract.servers import ServerContract
+from tests.contract.trainer import backwards
+from tests.contract.vllm import Observed
 from tests.vllm import models
 from tests.vllm.doomed_trainer import interrupted, manifest
 from tests.vllm.serving import (
@@ -50,9 +54,14 @@ def servers(path, folder):
             server.kill()
 
 
-def backwards(weights):
-    """Out of order, each tensor takes a frame, so even a tiny model's first are written before its last is sent."""
-    return dict(reversed(weights.items()))
+class TestContract(ServerContract):
+    @pytest.fixture
+    def server(self, servers):
+        return Observed(servers[0])
+
+    @pytest.fixture
+    def connect(self, servers):
+        return partial(VLLMSync, servers[0].url, address=servers[0].address)
 
 
 def test_ten_deltas_equal_a_fresh_load_on_both(servers, path, tmp_path):

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-Package = Literal["vllm", "trl"]
+Package = Literal["vllm", "sglang", "trl"]
 
 
 class Patch(NamedTuple):
@@ -24,6 +24,35 @@ _ALL_VLLM = "0.14 to 0.36"
 _ALL_TRL = "1.11 to 1.20"
 
 PATCHES = {
+    "sglang-front-end": Patch(
+        "sglang",
+        ("sglang.srt.managers.tokenizer_manager",),
+        (
+            "TokenizerManager.plugin_weight_update",
+            "TokenizerManager.pause_generation",
+            "TokenizerManager.continue_generation",
+            "TokenizerManager.abort_request",
+            "TokenizerManager.is_pause",
+            "TokenizerManager._async_dispatch_to_scheduler",
+            "TokenizerManager._update_weight_version_if_provided",
+        ),
+        "The front end commits a version in one request, and refuses to resume while the weights are incomplete.",
+        "1.0.1",
+        "refuse",
+    ),
+    "sglang-scheduler": Patch(
+        "sglang",
+        ("sglang.srt.managers.scheduler",),
+        (
+            "SchedulerWeightUpdaterManager.plugin_weight_update",
+            "Scheduler.continue_generation",
+            "Scheduler.flush_cache",
+            "Scheduler.record_weight_version_change",
+        ),
+        "Each rank takes calls outside an update session, and stays paused while any rank's weights are incomplete.",
+        "1.0.1",
+        "refuse",
+    ),
     "drain": Patch(
         "vllm",
         ("vllm.v1.core.sched.scheduler",),
