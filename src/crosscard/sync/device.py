@@ -22,6 +22,7 @@ class CardMemory(NamedTuple):
     """A card's memory in bytes, as this process sees it."""
 
     total: int
+    """The card's size, or the share of it to which the allocator has been limited."""
     usable: int
     """What this process's allocator holds or could still take."""
     peak: int
@@ -88,12 +89,14 @@ class Device:
     def memory(self) -> CardMemory:
         stats = self._module.memory_stats_as_nested_dict(self.where)
         peak = stats["allocated_bytes"]["all"]["peak"]
+        # torch 2.9 has no such limit on XPU.
+        share = getattr(self._module, "get_per_process_memory_fraction", lambda _: 1.0)(self.where)
         try:
             free, total = self._module.mem_get_info(self.where)
         except RuntimeError:  # some Arc drivers cannot say, and a role has its card to itself
-            total = self._module.get_device_properties(self.where).total_memory
+            total = int(self._module.get_device_properties(self.where).total_memory * share)
             return CardMemory(total, total, peak)
-        return CardMemory(total, free + stats["reserved_bytes"]["all"]["current"], peak)
+        return CardMemory(int(total * share), free + stats["reserved_bytes"]["all"]["current"], peak)
 
     def free_memory(self) -> int:
         """The card's memory that nobody holds. Some Intel drivers call all of it free."""

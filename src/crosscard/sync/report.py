@@ -23,7 +23,7 @@ class Report:
     changed: float | None = None
     """The share of 16-bit words that differ from the last version. None when nothing was compared."""
     dense_reason: str | None = None
-    """Why `mode` is `dense`."""
+    """Why `mode` is `dense`, or which tensors of a delta went whole for want of a baseline."""
     verified: Verified = "nothing"
     """What the checksum covered: the live `weights`, or only the `transfer` where a loader transforms them."""
     repaired: tuple[str, ...] = ()

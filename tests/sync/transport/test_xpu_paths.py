@@ -114,6 +114,8 @@ def test_torch_xpu_takes_every_call_that_a_device_makes(monkeypatch):
     torch.xpu.get_device_properties.return_value = SimpleNamespace(**properties | {"sub_group_sizes": [16, 32]})
     torch.xpu.device_count.return_value, torch.accelerator.current_device_index.return_value = 2, 1
     torch.xpu.mem_get_info.return_value = 100, 1000
+    share = mock.Mock(return_value=1.0)
+    monkeypatch.setattr(torch.xpu, "get_per_process_memory_fraction", share, raising=False)
     stats = {"allocated_bytes": {"all": {"peak": 7}}, "reserved_bytes": {"all": {"current": 20}}}
     torch.xpu.memory_stats_as_nested_dict.return_value = stats
     event, stream = like_stub("Event"), like_stub("Stream")
@@ -130,6 +132,8 @@ def test_torch_xpu_takes_every_call_that_a_device_makes(monkeypatch):
     assert called.free_memory() == 100
     torch.xpu.mem_get_info.side_effect = RuntimeError
     assert called.memory() == (1024, 1024, 7)
+    share.return_value = 0.5
+    assert called.memory() == (512, 512, 7)
     assert called.location().visible == ("1024", "1024")
     assert settings_for(device.where) == XE2
     assert [call[0] for call in event.method_calls + stream.method_calls] == ["record", "wait", "wait_event"]
