@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -23,7 +24,7 @@ class Job:
     def __init__(self, path, build, folder, stack, prepare=None, **options):  # noqa: F811
         from crosscard.integrations.vllm.loaders import loader_for
 
-        self._path, self._build, self._folder = path, build, folder
+        self._path, self._build, self._folder, self._options = path, build, folder, options
         self.weights = {name: tensor.bfloat16() for name, tensor in checkpoint(path).items()}
         self.model, config = build(path, **options)
         self.prepared = prepare and prepare(self.model, config)
@@ -44,7 +45,7 @@ class Job:
 
         shutil.copy(f"{self._path}/config.json", self._folder)
         save_file(self.weights, self._folder / "model.safetensors")
-        live, fresh = live_tensors(self.model), live_tensors(self._build(str(self._folder))[0])
+        live, fresh = live_tensors(self.model), live_tensors(self._build(str(self._folder), **self._options)[0])
         assert [name for name in fresh if not torch.equal(raw(live[name]), raw(fresh[name]))] == []
         assert {name: each.data_ptr() for name, each in live.items()} == self._addresses
 
@@ -95,10 +96,15 @@ def test_one_transformed_tensor_costs_a_normal_delta_and_one_layers_reload(tiny,
 
 
 @pytest.mark.parametrize("room", ["1024", "0"], ids=["with a mirror", "with no room for one"])
-def test_a_quantised_model_reloads_the_layers_that_changed(room, tiny, start, processing, monkeypatch):  # noqa: F811
+def test_an_fp8_model_reloads_the_layers_that_changed(room, tiny, start, monkeypatch):  # noqa: F811
+    fp8 = pytest.importorskip("vllm.model_executor.layers.quantization.online.fp8")
+    # vLLM's own method, but for the two kernels that need a card.
+    processed = []
+    kernel = SimpleNamespace(process_weights_after_loading=lambda layer: processed.append(layer.prefix))
+    monkeypatch.setattr(fp8, "init_fp8_linear_kernel", lambda **_: kernel)
+    monkeypatch.setattr(fp8.ops, "scaled_fp8_quant", lambda x, scale: ((x / scale).to(torch.float8_e4m3fn), scale))
     monkeypatch.setenv("CROSSCARD_STAGE_MB", room)
-    processed = processing(quantise)
-    job = start(tiny["qwen"])
+    job = start(tiny["qwen"], quantization="fp8")
     processed.clear()
     job.sync()
     report = job.sync("v_proj.weight", "norm", "lm_head")
@@ -145,9 +151,27 @@ def test_experts_that_the_cpu_packs_into_tiles_are_routed(tiny, start):  # noqa:
 def test_mamba_falls_back_for_its_mixers_own_parameters(start, tmp_path):
     job = start(architectures.save("falcon_h1", tmp_path))
     report = job.sync("")
-    assert report.mode == "delta"
+    assert report.mode == "delta", job.target.fallback
     assert report.fallback["model.layers.0.mamba.A_log"].startswith("the loader transforms 'model.layers.0.mamba.")
     assert not [name for name in report.fallback if "proj" in name or ".mamba." not in name]
+    job.assert_as_freshly_loaded()
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_latent_attention_follows_the_projection_that_it_absorbs(copied, start, tmp_path, monkeypatch):
+    from transformers import AutoConfig, AutoModelForCausalLM
+    from vllm.model_executor.layers.attention import mla_attention
+
+    if copied:  # as where the projection has another dtype; otherwise it keeps views
+        split = mla_attention.split_kv_b_proj
+        monkeypatch.setattr(mla_attention, "split_kv_b_proj", lambda *a, **k: [w.clone() for w in split(*a, **k)])
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 512, "q_lora_rank": 64}
+    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
+    AutoModelForCausalLM.from_config(AutoConfig.for_model("deepseek_v3", **sizes)).save_pretrained(tmp_path)
+    job = start(str(tmp_path))
+    report = job.sync("layers.1")
+    assert (report.mode, report.reloaded) == ("delta", ("model.layers.1.self_attn.kv_b_proj.weight",) * copied)
+    assert "model.layers.1.self_attn.mla_attn.mla_attn.W_UV" in live_tensors(job.model)
     job.assert_as_freshly_loaded()
 
 
@@ -163,7 +187,7 @@ def add_lora(model, config):
 
 
 @pytest.mark.parametrize("quantised", [False, True])
-@pytest.mark.parametrize("kind", ["qwen", "tied"])
+@pytest.mark.parametrize("kind", ["qwen", "tied", "moe"])
 def test_base_weights_reach_layers_that_lora_has_wrapped(kind, quantised, tiny, start, processing):  # noqa: F811
     if quantised:
         processing(quantise, "qkv_proj")
@@ -178,3 +202,19 @@ def test_base_weights_reach_layers_that_lora_has_wrapped(kind, quantised, tiny, 
         assert held[path] is tensor
         assert torch.equal(tensor, values)
     job.assert_as_freshly_loaded()
+
+
+def test_wrapped_experts_are_still_transposed_for_xpu(tiny, start, xpu_experts):  # noqa: F811
+    """LoRA swaps in a method that processes nothing, under which vLLM's own reload would leave them as loaded."""
+    from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+
+    def add_kernels_and_lora(model, config):
+        from vllm.config import set_current_vllm_config
+
+        for layer in model.modules():
+            if isinstance(method := layer._modules.get("quant_method"), UnquantizedFusedMoEMethod):
+                with set_current_vllm_config(config):
+                    method._init_moe_kernel(layer)
+        return add_lora(model, config)
+
+    assert_all_routed(start(tiny["moe"], prepare=add_kernels_and_lora, enable_lora=True))

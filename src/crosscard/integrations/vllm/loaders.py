@@ -127,9 +127,10 @@ class LayerwiseLoader(_Loader):
         with set_current_vllm_config(self._config), self._unwrapped(), attributes_kept(self._model):
             stand_ins: dict[int, torch.nn.Parameter] = {}  # by live parameter, so that tied ones stay tied
             for module in self._model.modules():
-                created = get_layerwise_info(module).restore_metadata[0]
+                created, buffers = get_layerwise_info(module).restore_metadata
                 live = dict(module._parameters)
-                if created:  # what processing added, such as a quantisation scale, is not the loader's to fill
+                # What processing added, such as a scale or MLA's absorbed weights, is not the loader's to fill.
+                if created or buffers:
                     for name in live.keys() - created.keys() - SKIP_TENSORS:
                         del module._parameters[name]
                 unrecorded = {name: each for name, each in module._parameters.items() if each is not None}
