@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-Package = Literal["vllm", "sglang", "trl"]
+Package = Literal["vllm", "sglang", "trl", "verl"]
 
 
 class Patch(NamedTuple):
@@ -251,6 +251,38 @@ PATCHES = {
         ("PreTrainedModel.from_pretrained",),
         "An automatic device map must keep off the server's cards.",
         _ALL_TRL,
+        "refuse",
+    ),
+    "verl-replica": Patch(
+        "verl",
+        ("verl.workers.rollout.vllm_rollout.vllm_async_server",),
+        (
+            "vLLMReplica.launch_servers",
+            "vLLMHttpServer._get_worker_extension_cls",
+            "vLLMHttpServer.release_kv_cache",
+            "vLLMHttpServer.resume_kv_cache",
+            "vLLMHttpServer.clear_kv_cache",
+            "vLLMHttpServer.set_global_steps",
+            "RolloutMode.STANDALONE",
+        ),
+        "A standalone replica's vLLM workers must be receivers, and keep their weights between syncs.",
+        "0.9.1",
+        "refuse",
+    ),
+    "verl-adapter": Patch(
+        "verl",
+        ("verl.workers.rollout.vllm_rollout.vllm_rollout",),
+        ("ServerAdapter.update_weights",),
+        "verl must not forward weights to workers that have them already.",
+        "0.9.1",
+        "refuse",
+    ),
+    "verl-trainer": Patch(
+        "verl",
+        ("verl.workers.engine_workers",),
+        ("ActorRolloutRefWorker.init_model",),
+        "The first sync needs a second pass over the weights, as the first gives their manifest.",
+        "0.9.1",
         "refuse",
     ),
 }

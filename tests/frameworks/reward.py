@@ -1,0 +1,7 @@
+"""A reward that differs between responses, under the names that verl and OpenRLHF look for."""
+
+import zlib
+
+
+def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+    return zlib.crc32(solution_str.encode()) / 2**32
