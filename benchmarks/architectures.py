@@ -66,7 +66,8 @@ def try_trainer(server, model):
             started = time.perf_counter()
             (gap,) = check.measure(model, sync._servers, sync._policy.noise)()
             seconds = time.perf_counter() - started
-    note = report.dense_reason or ("copies renewed" if "again after each sync" in server.log else "")
+    reason = next(iter(report.fallback.values()), report.dense_reason)
+    note = reason or ("copies renewed" if "again after each sync" in server.log else "")
     if not gap.typical <= gap.allowed < wrong:
         note = "FAILED: " + ("a wrong policy would pass" if gap.typical <= gap.allowed else "the check objects")
     with crosscard.VLLMSync(server.url, address=server.address, check="raise") as sync:
@@ -75,7 +76,7 @@ def try_trainer(server, model):
         except crosscard.MismatchError as error:
             note = f"FAILED: {error}"
     figures = {"gap": gap.mean, "typical": gap.typical, "allowed": gap.allowed, "wrong": wrong}
-    row = {"sync": "delta" if report.mode == "delta" else "fallback", "check ms": f"{seconds * 1e3:.0f}", "note": note}
+    row = {"sync": "fallback" if report.fallback else report.mode, "check ms": f"{seconds * 1e3:.0f}", "note": note}
     return row | {name: f"{value:.2g}" for name, value in figures.items()}
 
 

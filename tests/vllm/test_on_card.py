@@ -25,7 +25,7 @@ class Job:
         self.model = models.load(self.path, settings.get("dtype", torch.float32)).to(card)
         self.trained = folder / "trained"
         flags = (*BACKEND, *PROBE, "--dtype", "bfloat16", "--skip-tokenizer-init", *flags)
-        self.serve = lambda: Served(self.path, folder, *flags, on_card=True)
+        self.serve = lambda **variables: Served(self.path, folder, *flags, on_card=True, **variables)
 
     def assert_as_restarted(self, generated):
         """The checkpoint takes the first one's path, so the new server finds the same compiled kernels cached."""
@@ -94,13 +94,19 @@ def test_sleep_and_wake(tmp_path):
     job.assert_as_restarted(after)
 
 
-def test_fp8(tmp_path):
+@pytest.mark.parametrize("room", ["1024", "0"], ids=["with a mirror", "with no room for one"])
+def test_fp8(room, tmp_path):
     job = Job(tmp_path, "qwen", "--quantization", "fp8", **SMALL)
-    with job.serve() as server, VLLMSync(server.url, delta=True) as sync:
+    quantised = {name for name in job.model.state_dict() if "_proj." in name}
+    with job.serve(CROSSCARD_STAGE_MB=room) as server, VLLMSync(server.url, delta=True) as sync:
         before = outputs(server)
         for _ in islice(models.training_steps(job.model, 1e-4), 10):
             report = sync.send(job.model)
-            assert (report.mode, report.verified) == ("dense", "transfer")
+            assert (report.fallback.keys(), report.verified) == (quantised, "transfer")
+        job.model.model.norm.weight.data += 0.5
+        job.model.model.layers[1].mlp.down_proj.weight.data[0] += 0.5
+        report = sync.send(job.model)
+        assert (report.mode, report.reloaded) == ("delta", ("model.layers.1.mlp.down_proj.weight",))
         job.model.save_pretrained(job.trained)
         assert not any(server.rpc("differences_from", str(job.trained)))
         assert all(server.rpc("differences_from", job.path))
