@@ -16,7 +16,7 @@ WORDS = [f"w{number}" for number in range(497)]
 
 
 @contextlib.contextmanager
-def ray_node(folder, cpus, gpus, **variables):
+def ray_node(folder, cpus, gpus, runtime_env=None, **variables):
     """The CPUs and GPUs are only counted, for the frameworks' placement groups. No worker starts early."""
     # Without this file Ray asks the cloud metadata addresses where it runs, even with usage stats off.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
@@ -43,7 +43,8 @@ def ray_node(folder, cpus, gpus, **variables):
         ray = pytest.importorskip("ray")
         before = set(psutil.Process().children(recursive=True))
         try:
-            ray.init("local", num_cpus=cpus, num_gpus=gpus, object_store_memory=100 << 20, include_dashboard=False)
+            small = {"object_store_memory": 100 << 20, "include_dashboard": False}
+            ray.init("local", num_cpus=cpus, num_gpus=gpus, runtime_env=runtime_env, **small)
             assert {node["NodeManagerAddress"] for node in ray.nodes()} == {"127.0.0.1"}
             yield ray
         finally:

@@ -5,3 +5,7 @@ import zlib
 
 def compute_score(data_source, solution_str, ground_truth, extra_info=None):
     return zlib.crc32(solution_str.encode()) / 2**32
+
+
+def reward_func(queries, prompts, labels):
+    return {"rewards": compute_score(None, queries[0], None)}
