@@ -16,6 +16,7 @@ from crosscard.errors import (
 )
 
 if TYPE_CHECKING:
+    from crosscard.integrations.openrlhf import enable_openrlhf
     from crosscard.integrations.sglang.client import SGLangSync
     from crosscard.integrations.trl import enable_trl
     from crosscard.integrations.vllm.client import VLLMSync
@@ -44,6 +45,7 @@ __all__ = [
     "TensorSpec",
     "UsageError",
     "VLLMSync",
+    "enable_openrlhf",
     "enable_trl",
 ]
 
@@ -60,6 +62,7 @@ _HOMES = {
     "Target": "sync.receiver",
     "TensorSpec": "sync.format.manifest",
     "VLLMSync": "integrations.vllm.client",
+    "enable_openrlhf": "integrations.openrlhf",
     "enable_trl": "integrations.trl",
 }
 

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-Package = Literal["vllm", "sglang", "trl", "verl"]
+Package = Literal["vllm", "sglang", "trl", "verl", "openrlhf"]
 
 
 class Patch(NamedTuple):
@@ -283,6 +283,30 @@ PATCHES = {
         ("ActorRolloutRefWorker.init_model",),
         "The first sync needs a second pass over the weights, as the first gives their manifest.",
         "0.9.1",
+        "refuse",
+    ),
+    "openrlhf-engine": Patch(
+        "openrlhf",
+        ("openrlhf.trainer.ray.vllm_engine",),
+        ("RolloutRayActor.__ray_actor_class__", "create_vllm_engines"),
+        "An engine's vLLM workers must be receivers, and its actor relay their answers.",
+        "0.11.2",
+        "refuse",
+    ),
+    "openrlhf-actors": Patch(
+        "openrlhf",
+        ("openrlhf.trainer.ray.launcher",),
+        ("RayActorGroup.async_init_model_from_pretrained",),
+        "The policy's actors are other processes, which must be patched before they make a trainer.",
+        "0.11.2",
+        "refuse",
+    ),
+    "openrlhf-trainer": Patch(
+        "openrlhf",
+        ("openrlhf.trainer.ray.ppo_actor",),
+        ("ActorPPOTrainer._init_vllm_sync_group", "ActorPPOTrainer.broadcast_to_vllm", "logger"),
+        "Weights must travel through crosscard, with no process group between trainer and engines.",
+        "0.11.2",
         "refuse",
     ),
 }
