@@ -13,10 +13,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from crosscard.sync.codec.triton import encoder, launch, writer
+from crosscard.sync.codec.triton import encoder, launch, recomputer, writer
 from tests.intel.stack import SUB_GROUP_SIZES
 
-_SCALARS = {"i32": ctypes.c_int32, "i64": ctypes.c_int64, "u64": ctypes.c_uint64}
+_SCALARS = {"fp32": ctypes.c_float, "i32": ctypes.c_int32, "i64": ctypes.c_int64, "u64": ctypes.c_uint64}
 _CL_DEVICE_TYPE_CPU, _CL_PROGRAM_BUILD_LOG = 2, 0x1183
 _OP_EXTENSION, _OP_EXECUTION_MODE, _OP_CAPABILITY = 10, 16, 17
 _KERNEL_ATTRIBUTES_INTEL, _MAX_WORKGROUP_SIZE_INTEL = 5892, 5893
@@ -114,4 +114,4 @@ def install(target):
     )
     with mock.patch("torch.xpu.get_device_properties", lambda _: SimpleNamespace(**properties)):
         settings = launch.settings_for(torch.device("xpu", 0))
-    encoder.settings_for = writer.settings_for = lambda _: settings
+    encoder.settings_for = recomputer.settings_for = writer.settings_for = lambda _: settings

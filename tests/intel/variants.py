@@ -16,12 +16,16 @@ from unittest import mock
 import torch
 import triton
 
-from crosscard.sync.codec.triton import kernels, writer
+from crosscard.sync.codec.triton import kernels, products, recomputer, writer
 from tests.intel import cpu_runtime, stack
 from tests.sync.codec.interpreted import Codec, whole
 from tests.sync.pairs import assert_same, noise, nudge
 
-KERNELS = [name for name, value in vars(kernels).items() if isinstance(value, triton.JITFunction) and name[0] != "_"]
+KERNELS = {
+    name: value
+    for name, value in (vars(kernels) | vars(products)).items()
+    if isinstance(value, triton.JITFunction) and name[0] != "_"
+}
 CHIPS = {"bmg": "bmg-g21", "dg2": "acm-g10", "pvc": "pvc"}
 SHAPE = (6, 10, 14, 16)
 
@@ -73,8 +77,11 @@ def main(target, folder, *flags):
         sync(dtype, "writer")
         with mock.patch.object(writer, "_NARROW", 0):  # as if each region spanned more than 2 GiB
             sync(dtype, "writer")
-    for name in KERNELS:
-        function = getattr(kernels, name)
+    # At rank 1 the order of addition cannot differ from that of torch's library, which depends on the processor.
+    kind = recomputer._Kind(torch.device("cpu"), torch.Size((48, 256)), 1, torch.bfloat16, torch.bfloat16, ("", ""))
+    assert recomputer.kernel_agrees(kind)
+    recomputer.kernel_agrees(kind._replace(rank=16))
+    for name, function in KERNELS.items():
         assert function.device_caches[0][0], f"no sync here launches {name}"
         for number, kernel in enumerate(function.device_caches[0][0].values()):
             constants = {function.arg_names[at]: str(value) for (at,), value in kernel.src.constants.items()}

@@ -151,6 +151,11 @@ def test_adapters_on_tied_layers_give_the_policy_of_the_forward_pass(shared):
     server.load_state_dict(dict(weights))
     torch.testing.assert_close(server(tokens).logits, model(tokens).logits)
     assert (manifest_of(weights.recipes().likenesses)[-1].tied_to is not None) == shared
+    if shared:  # as moving the model would, untie what two parameters shared
+        factor = model.get_output_embeddings().lora_B["default"].weight
+        factor.data = factor.data * 2
+        server.load_state_dict(dict(weights))
+        torch.testing.assert_close(server(tokens).logits, model(tokens).logits)
 
 
 def test_what_cannot_be_merged_is_refused_by_name():

@@ -32,6 +32,11 @@ def whole(tensor: Any) -> torch.Tensor:
     return gathered.wait() if hasattr(gathered, "wait") else gathered
 
 
+def memory_of(tensor: torch.Tensor) -> int:
+    """Equal for tensors that start at the same place."""
+    return id(tensor) if is_sharded(tensor) else tensor.data_ptr() or id(tensor)
+
+
 def tensors_of(weights: Held) -> Mapping[str, torch.Tensor]:
     if isinstance(weights, torch.nn.Module):
         return {name: value for name, value in weights.state_dict(keep_vars=True).items() if torch.is_tensor(value)}

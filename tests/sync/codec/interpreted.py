@@ -185,8 +185,8 @@ def test_the_product_kernel_is_used_only_where_it_gives_torchs_bits(monkeypatch)
     agrees, launch = recomputer.kernel_agrees.__wrapped__, recomputer._launch
     assert agrees(kind)  # a product of rank 1 has no order of addition
 
-    def one_place_off(base, old, new, *results):
-        launch(base, old, new._replace(scale=new.scale + 2**-23), *results)
+    def one_place_off(options, base, old, new, *results):
+        launch(options, base, old, new._replace(scale=new.scale + 2**-23), *results)
 
     for wrong in one_place_off, None:
         monkeypatch.setattr(recomputer, "_launch", wrong)

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 
 from crosscard import Sender
+from crosscard.sync.codec.recipe import Recipe, Term
+from crosscard.sync.sender.derived import Recipes
 
 
 def build(seed):
@@ -17,6 +19,13 @@ def build(seed):
     module[2].weight = module[0].weight
     module.register_buffer("steps", torch.tensor(seed))  # never sharded, and first in the state dict
     return module
+
+
+def derived(module):
+    """The model, with the square of one weight added to it."""
+    recipes = {name: Recipe(each, frozen=True) for name, each in module.state_dict().items()}
+    square = Term(module[1].weight, module[1].weight, 0.3)
+    return Recipes(recipes | {"1.weight": Recipe(module[1].weight, (square,), True), "2.weight": recipes["0.weight"]})
 
 
 def main(rank, rendezvous, address):
@@ -61,6 +70,7 @@ def main(rank, rendezvous, address):
         send("misfit", sender, {**module.state_dict(), "extra": torch.ones(1)})
         step()
         send("last", sender, module)
+        send("derived", sender, derived(module))
     dist.destroy_process_group()
 
 

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from crosscard import UsageError
+from crosscard import Sender, UsageError
 from crosscard.sync.codec.recipe import Recipe, Term
 from crosscard.sync.device import Device
 from crosscard.sync.format.image import BLOCK
@@ -130,6 +130,13 @@ def test_with_no_room_for_a_snapshot_the_adapted_tensors_still_go_as_deltas(addr
     assert report.dense_reason.startswith("'trained' (0 MiB) went whole, as a snapshot needs")
 
 
+def test_an_offloaded_adapter_is_refused_before_it_is_read(address):
+    weights = Adapted()
+    weights.factors["k"][1].untyped_storage().resize_(0)
+    with Sender(address) as sender, pytest.raises(UsageError, match=r"'k \(its adapter\)' has been freed"):
+        sender.send(weights)
+
+
 def test_a_loader_gets_every_tensor_whole(address):
     weights = Adapted()
     with Pair(address, loader := Loader("cpu")) as pair:
@@ -181,3 +188,13 @@ def test_a_real_layers_deltas_have_torchs_bits_and_take_little_memory(address, c
             assert module.max_memory_allocated() - before < 4.5 * held["up0"].nbytes
             assert (report.mode, report.repaired) == ("delta", ())
             assert_same(weights.expected(), held)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_the_product_kernel_works_on_this_card(card, dtype):
+    """A failure would only make syncs slower, so nothing else shows it. Rank 1 leaves a library no choice of order."""
+    from crosscard.sync.codec.triton import recomputer
+
+    kind = recomputer._Kind(Device(card).where, torch.Size((1000, 1544)), 1, torch.bfloat16, dtype, ("", ""))
+    assert recomputer.kernel_agrees(kind)

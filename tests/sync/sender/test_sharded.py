@@ -29,14 +29,14 @@ def run():
             for rank in "01"
         ]
         try:
-            for _ in range(6):
+            for _ in range(7):
                 try:
                     version = receiver.receive().version
                 except CrosscardError:
                     assert [rank.poll() for rank in ranks] == [None, None]
                     continue
                 versions[version] = copy.deepcopy(held.state_dict())
-                if version == 4:
+                if version == 5:
                     break
             outputs = [rank.communicate(timeout=60)[0].splitlines() for rank in ranks]
         finally:
@@ -56,6 +56,13 @@ def test_every_rank_gets_the_report_and_the_receiver_the_whole_model(run):
     for version in 2, 3, 4:
         expected["1.bias"] += 1
         assert_same(expected, versions[version])
+
+
+def test_derived_weights_are_gathered_and_compared_with_the_snapshot(run):
+    leader, follower, versions = run
+    weight = build(seed=1)[1].weight
+    assert_same(versions[4] | {"1.weight": weight + weight @ weight * 0.3}, versions[5])
+    assert leader["derived"] == follower["derived"] == leader["second"] | {"version": 5}
 
 
 def test_tied_shards_travel_once(run):

@@ -14,7 +14,7 @@ from crosscard.errors import UsageError
 from crosscard.integrations.peft.merge_layer import PeftMerge, layer_recipes
 from crosscard.sync.codec.recipe import Recipe
 from crosscard.sync.sender.derived import DerivedWeights, Recipes
-from crosscard.sync.weights import is_sharded
+from crosscard.sync.weights import is_sharded, memory_of
 
 _PARALLEL = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "token_adapter")
@@ -61,6 +61,7 @@ class _Structure:
         self._reshard()
         self._tables = [table for each in modules for table in (each._modules, each._parameters, each._buffers)]
         self._parameters = list(model.parameters())
+        self._whole = [each for each in self._parameters if not is_sharded(each)]
         self._layers = [vars(module) for module in modules if isinstance(module, BaseTunerLayer | ModulesToSaveWrapper)]
         self._members, self._settings = self._read_members(), self._read_settings()
 
@@ -80,6 +81,7 @@ class _Structure:
 
     def _read_settings(self) -> list[object]:
         settings: list[object] = list(map(attrgetter("requires_grad"), self._parameters))
+        settings += map(torch.Tensor.data_ptr, self._whole)  # a move can make or break a tie
         for layer in self._layers:
             active = layer.get("_active_adapter")
             settings += (
@@ -146,12 +148,8 @@ def _refuse_quantised(module: torch.nn.Module, prefix: str) -> None:
 
 def _tie(recipe: Recipe) -> object:
     """Equal for recipes with one result. An embedding and an output layer can share one adapter, transposed."""
-    terms = tuple((frozenset(map(_memory, (term.left, term.right))), term.scale) for term in recipe.terms)
+    terms = tuple((frozenset(map(memory_of, (term.left, term.right))), term.scale) for term in recipe.terms)
     compute: object = recipe.compute
     if isinstance(compute, PeftMerge) and hasattr(compute.layer, "trainable_tokens_delta"):
         compute = id(compute.layer.trainable_tokens_delta)
-    return _memory(recipe.base), recipe.base.shape, recipe.base.stride(), terms, compute
-
-
-def _memory(tensor: torch.Tensor) -> int:
-    return id(tensor) if is_sharded(tensor) else tensor.data_ptr() or id(tensor)
+    return memory_of(recipe.base), recipe.base.shape, recipe.base.stride(), terms, compute

@@ -8,7 +8,7 @@ import torch
 
 from crosscard.errors import UsageError
 from crosscard.sync.codec.recipe import Recipe
-from crosscard.sync.weights import is_sharded
+from crosscard.sync.weights import check_loaded, is_sharded, memory_of
 
 NameOf = Callable[[str], str | None]
 
@@ -53,6 +53,18 @@ class Recipes(DerivedWeights):
     def sharded(self) -> bool:
         return any(is_sharded(recipe.base) for recipe in self.by_name.values())
 
+    def check_loaded(self) -> None:
+        """Refuse terms whose memory has been freed. A survey does that for the bases."""
+        names, factors = self._factors
+        if self.sharded or not all(map(torch.Tensor.data_ptr, factors)):
+            for name, factor in zip(names, factors, strict=True):
+                check_loaded(f"{name} (its adapter)", factor)
+
+    @cached_property
+    def _factors(self) -> tuple[list[str], list[torch.Tensor]]:
+        terms = [(name, term) for name, recipe in self.by_name.items() for term in recipe.terms]
+        return [name for name, _ in terms] * 2, [term.left for _, term in terms] + [term.right for _, term in terms]
+
     @cached_property
     def likenesses(self) -> Mapping[str, torch.Tensor]:
         """For a survey: tensors with the dtypes, shapes, devices and ties of these, but not their values."""
@@ -60,8 +72,8 @@ class Recipes(DerivedWeights):
         taken: set[int] = set()
         for recipe in dict.fromkeys(self.by_name.values()):
             base = recipe.base
-            memory = id(base) if is_sharded(base) else base.data_ptr()
-            if memory and memory in taken:  # two results from one base must not look tied
+            memory = memory_of(base)
+            if memory in taken:  # two results from one base must not look tied
                 base = torch.empty(1, dtype=base.dtype, device=base.device).expand(base.shape)
             taken.add(memory)
             likeness[recipe] = base

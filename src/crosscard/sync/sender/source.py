@@ -87,6 +87,8 @@ class Source:
             self.survey = Survey.of(self.held if self.derived is None else self.derived.likenesses, last)
             self.device, self.sharded = self.survey.device, self.survey.sharded
             self.survey.check_loaded()
+            if self.derived is not None:
+                self.derived.check_loaded()
             return
         room = _LOOK_AHEAD_BYTES if look_ahead else -1
         for name, tensor in map(_pair, islice(self._rest(), MAX_TENSORS)):

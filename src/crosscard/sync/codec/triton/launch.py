@@ -35,6 +35,10 @@ class Settings(NamedTuple):
             return {"num_warps": self.linear if linear else self.strided}
         return {"num_warps": self.wide} | ({"grf_mode": _double_registers()} if self.wide_registers else {})
 
+    def for_products(self) -> Options:
+        """`add_products` needs about as many registers as a wide region does."""
+        return self.for_blocks(linear=False, wide=True)
+
     def for_changes(self, divides_wide: bool) -> Options:
         return {"num_warps": self.wide_changes if divides_wide else self.changes}
 

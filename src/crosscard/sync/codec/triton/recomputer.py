@@ -11,6 +11,7 @@ from crosscard.sync.codec.recipe import Recipe, Term
 from crosscard.sync.codec.recomputed import Recomputed
 from crosscard.sync.codec.tensor_bytes import INTEGERS
 from crosscard.sync.codec.triton import products
+from crosscard.sync.codec.triton.launch import Options, settings_for
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _ROWS, _COLUMNS = products.ROWS.value, products.COLUMNS.value
@@ -46,6 +47,7 @@ class Recomputer:
 
     def __init__(self, baseline: Recomputed) -> None:
         self._baseline, self._image = baseline, baseline.image
+        self._options = settings_for(baseline.device.where).for_products()
         backends: Any = torch.backends
         precision = backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision
         # Each trial is over before the buffers take their memory.
@@ -68,7 +70,7 @@ class Recomputer:
             return
         old, new = self._baseline.recipes[index]
         if index in self._fused:
-            _launch(new.base, old.terms[0], new.terms[0], *self._typed[self._image.entries[index].dtype])
+            _launch(self._options, new.base, old.terms[0], new.terms[0], *self._typed[self._image.entries[index].dtype])
             self._baseline.pad(self.old, index)
             self._baseline.pad(self.new, index)
             self._in_old = index
@@ -100,11 +102,13 @@ def _is_usual(term: Term, rank: int, where: torch.device) -> bool:
     return plain and left.dtype == right.dtype == torch.float32 and left.device == where and right.shape[0] == rank
 
 
-def _launch(base: torch.Tensor, old: Term, new: Term, old_out: torch.Tensor, new_out: torch.Tensor) -> None:
+def _launch(
+    options: Options, base: torch.Tensor, old: Term, new: Term, old_out: torch.Tensor, new_out: torch.Tensor
+) -> None:
     rows, columns = base.shape
     terms = old_out, old.left, old.right, float(old.scale), new_out, new.left, new.right, float(new.scale)
     grid = (-(-rows // _ROWS) * -(-columns // _COLUMNS),)
-    products.add_products[grid](base, rows, columns, *terms, new.right.shape[0], num_warps=4, enable_fp_fusion=False)
+    products.add_products[grid](base, rows, columns, *terms, new.right.shape[0], enable_fp_fusion=False, **options)
 
 
 @cache
@@ -121,7 +125,7 @@ def kernel_agrees(kind: _Kind) -> bool:
     expected = Recipe(base, (term,)).tensor().to(kind.out)
     results = torch.empty_like(expected), torch.empty_like(expected)
     try:
-        _launch(base, term, term, *results)
+        _launch(settings_for(kind.where).for_products(), base, term, term, *results)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Triton fails in many ways
