@@ -186,14 +186,39 @@ def test_an_adapter_does_not_resume_a_server_with_half_a_base(server, sync):
     sync.close()
 
 
-def test_grpo_samples_from_the_trainers_policy_in_both_modes_and_not_from_a_stale_or_wrong_adapter(server, tmp_path):
+def test_an_adapter_alone_does_not_follow_a_sleep_that_discards_the_base(server, sync):
+    model = adapted(server.model)
+    sync.send(model)
+    for level in 1, 2:
+        server.post(f"/sleep?level={level}")
+        with pytest.raises(UsageError, match="asleep"):
+            sync.send(model)
+        server.post("/wake_up")
+        if level == 1:
+            assert gap(server, ADAPTER, model) < EQUAL
+    with pytest.raises(UsageError, match="base weights were discarded"):
+        sync.send(model)
+    sync.send(models.load(server.model))
+    sync.send(model)
+    assert gap(server, ADAPTER, model) < EQUAL
+
+
+def run(server, *arguments):
     variables = serving.environment(CROSSCARD_SERVER_URL=server.url, CROSSCARD_ADDRESS=server.address)
-    command = [sys.executable, "-m", "tests.lora.grpo", "any", server.model, str(tmp_path), "--without-vllm"]
-    ended = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=800)
+    ended = subprocess.run([sys.executable, *arguments], env=variables, capture_output=True, text=True, timeout=800)
     assert ended.returncode == 0, ended.stderr[-6000:]
+
+
+def test_a_sharded_model(server):
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
+    run(server, *torchrun, "--master-port", str(serving.free_port()), "-m", "tests.lora.sharded", server.model)
+
+
+def test_grpo_samples_from_the_trainers_policy_in_both_modes_and_not_from_a_stale_or_wrong_adapter(server, tmp_path):
+    run(server, "-m", "tests.lora.grpo", "any", server.model, str(tmp_path), "--without-vllm")
     logs = json.loads((tmp_path / "logs.json").read_text())
     assert (logs.pop("auto"), logs.pop("merge")) == (ADAPTER, server.model)
-    gaps = {run: [each[DIFFERENCE] for each in steps] for run, steps in logs.items()}
+    gaps = {name: [each[DIFFERENCE] for each in steps] for name, steps in logs.items()}
     print(gaps)
     for mode in "auto", "merge":
         assert [each < 1e-3 for each in gaps[f"{mode} nullcontext"]] == [True] * 3

@@ -1,0 +1,34 @@
+"""Sends the adapter of an FSDP2 model from every rank. Run by torchrun as `MODEL`."""
+
+import sys
+
+import pytest
+import torch
+from torch.distributed.fsdp import fully_shard
+
+import crosscard
+from tests.lora.adapters import adapted, step
+
+torch.distributed.init_process_group("gloo")
+mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (2,))
+
+
+def sharded(**settings):
+    model = adapted(sys.argv[1], **settings)
+    for layer in model.get_base_model().model.layers:
+        fully_shard(layer, mesh=mesh, reshard_after_forward=False)
+    return fully_shard(model, mesh=mesh)
+
+
+with crosscard.VLLMSync(check="raise") as sync:
+    with pytest.raises(crosscard.MismatchError, match="max-lora-rank"):  # on every rank, or the next sync would hang
+        sync.send(sharded(r=16))
+    model = sharded()
+    for version in 1, 2:
+        assert sync.check(step(model)) > 1e-2
+        report = sync.send(model)
+        assert report.version == version
+        assert report.dense_bytes == sum(4 * each.numel() for each in model.parameters() if each.requires_grad)
+        assert sync.check(model) < 1e-4
+torch.distributed.barrier()
+torch.distributed.destroy_process_group()
