@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from crosscard.bench.vllm.rows import vllm_release
+from tests.lora.adapters import scores
 from tests.releases.launched import Launched
 from tests.vllm import models, serving
 
@@ -16,15 +18,21 @@ DIFFERENCE = "sampling/sampling_logp_difference/mean"
 TOKENS = list(range(100, 116))
 
 
+def takes_adapters():
+    return vllm_release() >= (0, 21)
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trl")
-    with Launched(models.save_tiny("tied", folder / "model", tokenizer=True), folder, "--dtype", "float32") as server:
+    path = models.save_tiny("tied", folder / "model", tokenizer=True)
+    with Launched(path, folder, "--dtype", "float32", *["--enable-lora"] * takes_adapters()) as server:
         yield server
 
 
 @pytest.mark.parametrize(
     ("trainer", "trl"),
+    # An adapter needs the base as it was loaded, which full training changes.
     [("lora", ""), *(("full", folder) for folder in OTHERS)],
     ids=lambda text: os.path.basename(text),
 )
@@ -41,4 +49,5 @@ def test_the_server_samples_from_the_trainers_policy(server, tmp_path, trainer, 
     assert [step[DIFFERENCE] < 1e-3 for step in steps] == [True] * 3
     expected = models.logprobs(models.load(tmp_path / "trained"), TOKENS)
     assert (expected - models.logprobs(models.load(server.model), TOKENS)).abs().max() > 1e-2
-    assert (expected - server.logprobs(TOKENS)).abs().max() < 1e-3
+    name = "crosscard-adapter" if trainer == "lora" and takes_adapters() else server.model
+    assert (expected - scores(server, name, TOKENS)).abs().max() < 1e-3
