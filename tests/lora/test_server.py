@@ -116,7 +116,7 @@ def test_what_the_server_cannot_hold_is_refused_before_any_write(server, sync, t
     for model, complaint in [
         (adapted(server.model, rank_pattern={"o_proj": 9}), r"rank 9 in '.*o_proj'.* --max-lora-rank is 8"),
         (adapted(deeper), r"takes no adapter for 'model\.layers\.2\."),
-        (adapted(wider), r"'.*down_proj' takes 256 inputs, and the server's layer 128"),
+        (adapted(wider, target_modules=["down_proj"]), r"'.*down_proj' takes 256 inputs, and the server's layer 128"),
         (adapted(narrower, target_modules=["up_proj"]), r"'.*up_proj.*' has the shape \[96, 4\]"),
     ]:
         with pytest.raises(MismatchError, match=complaint) as refusal:
@@ -165,8 +165,13 @@ def test_what_is_more_than_an_adapter_is_merged(server, sync, caplog):
     assert "cannot be sent alone" in caplog.text
     assert sync.model_name == server.model
     assert max(gap(server, name, model) for name in (server.model, ADAPTER)) < EQUAL
-    sync.send(plain := adapted(server.model))  # which must not be added to the merged one
-    assert gap(server, sync.model_name, plain) < EQUAL
+    plain = adapted(server.model)  # which must not be added to the merged one, by this client or the next
+    for client in sync, VLLMSync(server.url, address=server.address):
+        with client:
+            client.send(plain)
+            assert client.model_name == server.model
+            assert gap(server, server.model, plain) < EQUAL
+    assert caplog.text.count("so this one is merged too") == 2
 
 
 @pytest.mark.usefixtures("base_put_back", "unstaged")

@@ -30,6 +30,8 @@ class AdapterRoom(msgspec.Struct, frozen=True):
     dtype: str
     in_use: bool = False
     """Whether the last version was an adapter."""
+    base_is_merged: bool = False
+    """Whether a sync has merged an adapter into the base, to which another must then not be added."""
 
 
 class AdapterTarget(Target):
@@ -37,6 +39,7 @@ class AdapterTarget(Target):
 
     torn = False
     """Whether a version was opened and not verified."""
+    base_is_merged = False
 
     @abstractmethod
     def forget(self) -> None:

@@ -81,7 +81,7 @@ class ServerSync(ABC, Generic[Control]):
         self._listening_at: str | None = None
         self._replicas: Replicas[Control] = Replicas(min_servers, pause, timeout)
         self._survey: Survey | None = None
-        self._prepared = False
+        self._prepared = self._merging = False
         self._agreed: list[TensorSpec] = []
         self._reached: list[Control] = []
         """The servers that hold the last version."""
@@ -187,9 +187,10 @@ class ServerSync(ABC, Generic[Control]):
         source.inspect(self._survey, look_ahead=self._sender is None and is_other_rank())
         if source.only_gathers:
             return None
-        if (adapter := isinstance(source.held, AdapterTensors)) != self._policy.adapter:
-            self._hang_up()  # the workers write into one or the other for as long as they are connected
-            self._policy.adapter = adapter
+        kind = isinstance(source.held, AdapterTensors), source.derived is not None
+        if kind != (self._policy.adapter, self._merging):
+            self._hang_up()  # the workers are told it as they connect
+            self._policy.adapter, self._merging = kind
         self._survey = source.survey
         if source.survey:
             specs = source.survey.manifest
@@ -306,7 +307,7 @@ class ServerSync(ABC, Generic[Control]):
         sender.receivers = sum(server.workers for server in present.values())
         # A healthy server must outlast the trainer's wait for a frozen one.
         patience = self._timeout if self._replicas.minimum is None else min(3 * self._timeout, MAX_TIMEOUT)
-        connect = partial(Connect, timeout=patience, stage=True, adapter=self._policy.adapter)
+        connect = partial(Connect, timeout=patience, stage=True, adapter=self._policy.adapter, merged=self._merging)
         calls = [partial(server.prepare, connect(str(replica)), MAX_TIMEOUT) for replica, server in present.items()]
         _, served = run_with_requests(sender, partial(sender.prepare, specs, source.device), calls, self._timeout)
         wanted = self._policy.connect(

@@ -26,6 +26,8 @@ class Connect(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
     """Whether they are to stage each version as it comes."""
     adapter: bool = False
     """Whether the versions are LoRA adapters, and not the model's own weights."""
+    merged: bool = False
+    """Whether they are weights with an adapter merged in."""
 
 
 class LastSync(msgspec.Struct, frozen=True):

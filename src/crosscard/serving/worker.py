@@ -107,6 +107,7 @@ class WorkerReceiver:
         self.target.torn = False
         if self.adapter is not None:
             self.adapter.forget()
+            self.adapter.base_is_merged = self._request is not None and self._request.merged
 
     def close(self) -> None:
         if self._stager is not None:

@@ -23,8 +23,6 @@ class LoraSync(ServerSync[Control]):
 
     _adapter: Adapter | None = None
     _merged: tuple[torch.nn.Module, Weights] | None = None
-    _merged_before = False
-    """Whether the servers' base may have an adapter in it, to which another must not be added."""
     _dtype = torch.float32
 
     def close(self) -> None:
@@ -42,10 +40,9 @@ class LoraSync(ServerSync[Control]):
         if isinstance(weights, torch.nn.Module) and self._takes(model := unwrapped(weights)):
             if self._adapter is not None:
                 return self._adapter.tensors(self._dtype)
-            self._merged, self._merged_before = self._merged or (model, _merge(model)), True
+            self._merged = self._merged or (model, _merge(model))
             return super()._as_sent(self._merged[1])
         self._adapter = self._merged = None
-        self._merged_before = False
         return super()._as_sent(weights)
 
     def _takes(self, model: torch.nn.Module) -> bool:
@@ -65,8 +62,6 @@ class LoraSync(ServerSync[Control]):
         if self._lora == "merge" or not on_rank_zero(model, self._have_room):
             return None
         try:
-            if self._merged_before:
-                raise NotAnAdapter("this client has already merged one into the servers' base")
             return Adapter(model, self._policy.names.name_of)
         except NotAnAdapter as obstacle:
             why = printable(str(obstacle))
@@ -76,8 +71,12 @@ class LoraSync(ServerSync[Control]):
             return None
 
     def _have_room(self) -> bool:
-        self._inspect_new_servers()
-        rooms = {server.url: self._room(server) for server in self._replicas.present.values()}
+        self.wait_for_servers()
+        servers = self._replicas.present.values()
+        if self._sender and not self._policy.adapter and all(map(self._room, servers)):
+            for server in servers:  # for what the last sync did to its base
+                server.inspect(self._pause)
+        rooms = {server.url: self._room(server) for server in servers}
         lacking = [url for url, room in rooms.items() if room is None]
         if lacking and self._lora == "adapter":
             raise UsageError(
@@ -86,7 +85,15 @@ class LoraSync(ServerSync[Control]):
             )
         dtypes = {room.dtype for room in rooms.values() if room}
         self._dtype = parse_dtype(dtypes.pop()) if len(dtypes) == 1 else torch.float32
-        return not lacking
+        merged = None if lacking else next((url for url, room in rooms.items() if room and room.base_is_merged), None)
+        if merged:
+            logger.warning(
+                "An earlier sync merged an adapter into the base of the server at %s, so %s. To undo that, restart it "
+                "or send the base model.",
+                merged,
+                "this one is merged too" if self._lora == "auto" else "it adds this one on top of that",
+            )
+        return not lacking and not (merged and self._lora == "auto")
 
 
 def _merge(model: torch.nn.Module) -> Weights:

@@ -30,7 +30,7 @@ class Slot:
 
     @property
     def in_use(self) -> bool:
-        return bool(self._places)
+        return isinstance(self._places, list)  # which is empty on a pipeline stage with no adapted layer
 
     def activate(self) -> None:
         """Have vLLM give the adapter a slot, as it would for a request."""
@@ -39,7 +39,7 @@ class Slot:
         except RuntimeError as error:
             raise UsageError(f"vLLM has no slot for the adapter ({error!s:.200}). Raise --max-loras.") from error
 
-    def open(self, places: Sequence[Place]) -> list[Route]:
+    def open(self, places: list[Place]) -> list[Route]:
         """The routes into the active slot, which holds nothing outside them."""
         index = self.manager.lora_index_to_id.index(adapter.ID)
         self._saved = None

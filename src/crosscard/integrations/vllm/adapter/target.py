@@ -29,7 +29,7 @@ class VLLMAdapterTarget(AdapterTarget):
 
     @property
     def room(self) -> AdapterRoom:
-        return AdapterRoom(adapter.NAME, str(self._config.lora_dtype), self._slot.in_use)
+        return AdapterRoom(adapter.NAME, str(self._config.lora_dtype), self._slot.in_use, self.base_is_merged)
 
     def accept(self, manifest: Sequence[TensorSpec]) -> dict[str, torch.dtype]:
         self._check_writable()
