@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,6 +10,7 @@ from crosscard.checkpoint.files import Checkpoint
 from crosscard.errors import MismatchError
 from crosscard.integrations.vllm.client import VLLMSync
 from crosscard.integrations.vllm.server import VLLMControl
+from crosscard.serving.adapter import WHOLE_ADAPTER
 from crosscard.serving.control import Connect
 from crosscard.serving.policy import settings, ties
 from crosscard.serving.policy.served import ServedModel
@@ -17,19 +18,28 @@ from crosscard.sync.format.manifest import parse_dtype
 from crosscard.sync.report import Report
 
 Tensors = Iterable[tuple[str, torch.Tensor]]
-Track = Callable[[str, int, Tensors], Tensors]
+Track = Callable[[str, int | None, Tensors], Tensors]
 """Shows progress, given what is being done, the bytes that it covers, and the tensors as they pass."""
 
 _SCANNED_VALUES = 4 << 20
 
 
-def next_version(sync: VLLMSync) -> int:
-    """One more than the highest that a server holds. Waits for them."""
-    sync.wait_for_servers()
-    return 1 + max(server.status.version or 0 for server in sync._servers)
+class Pushed(NamedTuple):
+    """What a push did."""
+
+    report: Report
+    adapter_name: str | None = None
+    """The `model` to name in a request, where the servers took an adapter alone."""
 
 
-def push(checkpoint: Checkpoint, version: int | None, compare_configs: bool, track: Track, **options: Any) -> Report:
+def push_adapter(model: torch.nn.Module, version: int | None, compare_configs: bool, **options: Any) -> Pushed:
+    """`options` are `VLLMSync`'s. The check of behaviour follows, as only that can tell a server with another base."""
+    with VLLMSync(delta=False, check="warn" if compare_configs else None, **options) as sync:
+        report = sync.send(model, version=_number(sync, version))
+        return Pushed(report, sync.model_name if report.dense_reason == WHOLE_ADAPTER else None)
+
+
+def push(checkpoint: Checkpoint, version: int | None, compare_configs: bool, track: Track, **options: Any) -> Pushed:
     """`options` are `VLLMSync`'s."""
     expected = _Expectation(checkpoint, compare_configs)
 
@@ -38,11 +48,17 @@ def push(checkpoint: Checkpoint, version: int | None, compare_configs: bool, tra
             return _VettingControl(url, timeout, self._api_key, expected)
 
     with Sync(delta=False, check=None, **options) as sync:
-        following = next_version(sync)
+        number = _number(sync, version)
         # This first reading also leaves the files in the page cache, which shortens the pause.
         expected.scan(track("Checking", checkpoint.nbytes, checkpoint.stream()))
         tensors = track("Sending", checkpoint.nbytes, checkpoint.stream())
-        return sync.send(tensors, checkpoint.manifest, version=following if version is None else version)
+        return Pushed(sync.send(tensors, checkpoint.manifest, version=number))
+
+
+def _number(sync: VLLMSync, given: int | None) -> int:
+    """By default, one more than the highest that a server holds. Waits for them."""
+    sync.wait_for_servers()
+    return 1 + max(server.status.version or 0 for server in sync._servers) if given is None else given
 
 
 class _Expectation:

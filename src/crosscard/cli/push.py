@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from crosscard.cli.server_options import Base, Exclude, Server, Source, Timeout, progress, require, urls_in, wanted
-from crosscard.errors import CrosscardError, UsageError
+from crosscard.cli.server_options import Base, Exclude, Server, Source, Timeout, find, progress, require, urls_in, wanted
+from crosscard.errors import CrosscardError
 from crosscard.text import printable
 
 
@@ -36,24 +36,24 @@ def push(
     from rich.filesize import decimal
 
     from crosscard.checkpoint import push as pushing
+    from crosscard.checkpoint.adapter import load_adapter
     from crosscard.checkpoint.files import Checkpoint
-    from crosscard.checkpoint.locate import is_adapter, locate
 
-    urls, path = urls_in(server), locate(checkpoint)
+    urls, (path, is_adapter) = urls_in(server), find(checkpoint, base)
     options = {"url": urls, "pause": pause.value, "timeout": timeout}
     try:
         with progress() as track:
-            if is_adapter(path):
-                raise UsageError("adapter")
-            if base:
-                raise UsageError(f"--base is for an adapter, and {path} holds a whole model. Leave it out.")
-            report = pushing.push(Checkpoint(path, wanted(exclude)), version, not ignore_config, track, **options)
+            if is_adapter:
+                track("Sending", None, ())
+                model = load_adapter(path, base)
+                report, name = pushing.push_adapter(model, version, not ignore_config, exclude=exclude, **options)
+            else:
+                report, name = pushing.push(Checkpoint(path, wanted(exclude)), version, not ignore_config, track, **options)
     except CrosscardError as error:
-        touched = getattr(error, "weights_touched", False)
-        state = "The server stays paused until a push succeeds." if touched else "Nothing was written."
+        state = "The server stays paused until a push succeeds." if error.weights_touched else "Nothing was written."
         raise type(error)(f"{error} {state}") from error
     paused = "" if report.pause_seconds is None else f", paused for {report.pause_seconds:.2f} s"
     print(printable(f"{', '.join(urls)}: version {report.version} is {checkpoint}"))
-    print(
-        f"{decimal(report.wire_bytes)} in {report.seconds:.2f} s{paused}. The checksum covered the {report.verified}."
-    )
+    print(f"{decimal(report.wire_bytes)} in {report.seconds:.2f} s{paused}. The checksum covered the {report.verified}.")
+    if name:
+        print(printable(f'To generate from the adapter, ask for the model "{name}".'))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from importlib.util import find_spec
@@ -13,9 +13,9 @@ import typer
 from crosscard.errors import UsageError
 
 if TYPE_CHECKING:
-    import torch
+    from pathlib import Path
 
-    from crosscard.checkpoint.push import Track
+    from crosscard.checkpoint.push import Tensors, Track
     from crosscard.integrations.vllm.server import VLLMControl
 
 Source = Annotated[
@@ -65,6 +65,17 @@ def control_of(server: str | None, timeout: float) -> VLLMControl:
     return VLLMControl(url, timeout, api_key(None, "VLLM_API_KEY"))
 
 
+def find(checkpoint: str, base: str | None) -> tuple[Path, bool]:
+    """Where `checkpoint` is, and whether it is an adapter."""
+    from crosscard.checkpoint.locate import is_adapter, locate
+
+    if is_adapter(path := locate(checkpoint)):
+        require("An adapter", "peft")
+    elif base:
+        raise UsageError(f"--base is for an adapter, and {path} holds no adapter_config.json. Leave it out.")
+    return path, is_adapter(path)
+
+
 def wanted(exclude: list[str] | None) -> Callable[[str], bool]:
     patterns = (*_NEVER_LOADED, *(exclude or ()))
     return lambda name: not any(fnmatchcase(name, pattern) for pattern in patterns)
@@ -74,18 +85,15 @@ def wanted(exclude: list[str] | None) -> Callable[[str], bool]:
 def progress() -> Iterator[Track]:
     """Bars on standard error, if that is a terminal."""
     from rich.console import Console
-    from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
+    from rich.progress import BarColumn, DownloadColumn, Progress, TaskID, TransferSpeedColumn
 
     console = Console(stderr=True)
     columns = "{task.description:<9}", BarColumn(), DownloadColumn(), TransferSpeedColumn()
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
 
-        def track(
-            doing: str, size: int, tensors: Iterable[tuple[str, torch.Tensor]]
-        ) -> Iterator[tuple[str, torch.Tensor]]:
-            task = bars.add_task(doing, total=size)
+        def passing(task: TaskID, tensors: Tensors) -> Tensors:
             for name, tensor in tensors:
                 yield name, tensor
                 bars.advance(task, tensor.nbytes)
 
-        yield track
+        yield lambda doing, size, tensors: passing(bars.add_task(doing, total=size), tensors)

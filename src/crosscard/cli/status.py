@@ -38,6 +38,7 @@ def _facts(control: VLLMControl) -> dict[str, Any]:
     workers = control.statuses()
     first, fallback = workers[0], fallback_of(workers)
     torn = any(each.torn for each in workers) or len({each.version for each in workers}) > 1
+    adapter = first.adapter.name if first.adapter and first.adapter.in_use else None
     last = first.last_sync and msgspec.structs.asdict(first.last_sync)
     if last:
         last["time"] = datetime.fromtimestamp(last["time"]).astimezone().isoformat(timespec="seconds")
@@ -47,7 +48,8 @@ def _facts(control: VLLMControl) -> dict[str, Any]:
         "paused": control.is_paused(),
         "incomplete": torn,
         "asleep": sorted({tag for each in workers for tag in each.asleep}),
-        "route": "fallback" if fallback else last and "direct",
+        "route": "adapter" if adapter else "fallback" if fallback else last and "direct",
+        "adapter": adapter,
         "fallback": fallback,
         "last_sync": last,
         "workers": control.workers or len(workers),
@@ -62,12 +64,17 @@ def _rows(facts: dict[str, Any]) -> dict[str, str]:
 
     version = "the weights that it started with" if facts["version"] is None else str(facts["version"])
     asleep = f", asleep ({', '.join(facts['asleep'])})" if facts["asleep"] else ""
-    routes = {None: "known after the first sync", "direct": "straight into the weights"}
+    routes = {
+        None: "known after the first sync",
+        "direct": "straight into the weights",
+        "adapter": f'straight into the adapter, which is the model "{facts["adapter"]}"',
+        "fallback": f"some or all through vLLM's loader, as {facts['fallback']}",
+    }
     rows = {
         "Server": f"{facts['url']}, vLLM {facts['vllm_version']}, {facts['workers']} worker(s)",
         "Version": "incomplete, as a sync is under way or failed part way" if facts["incomplete"] else version,
         "State": ("paused" if facts["paused"] else "running") + asleep,
-        "Route": routes.get(facts["route"], f"through vLLM's loader, as {facts['fallback']}"),
+        "Route": routes[facts["route"]],
         "Last sync": "none",
     }
     if last := facts["last_sync"]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 import typer
@@ -15,15 +16,15 @@ from crosscard.cli.server_options import (
     Source,
     Timeout,
     control_of,
+    find,
     progress,
     require,
     wanted,
 )
-from crosscard.errors import MismatchError, UsageError
 from crosscard.text import printable
 
 if TYPE_CHECKING:
-    from crosscard.checkpoint.verify import Comparison
+    from crosscard.checkpoint.verify import Verdict
 
 _SHOWN = 20
 
@@ -41,41 +42,31 @@ def verify(
     Exits with 0 if they are equal, 1 if not, and 2 if that could not be told.
     """
     require("verify", "torch", "safetensors", "huggingface_hub")
+    from crosscard.checkpoint import verify as verifying
+    from crosscard.checkpoint.adapter import load_adapter
     from crosscard.checkpoint.files import Checkpoint
-    from crosscard.checkpoint.locate import is_adapter, locate
-    from crosscard.checkpoint.verify import Comparison, compare
 
-    control, path = control_of(server, timeout), locate(checkpoint)
-    if is_adapter(path):
-        raise UsageError("adapter")
-    files = Checkpoint(path, wanted(exclude))
-    control.inspect()
-    found, mismatch, unheard = Comparison(), None, 0
-    try:
-        workers = control.read_back(files.manifest)
-    except MismatchError as error:
-        mismatch = str(error)
-    else:
-        unheard = control.workers - len(workers)
-        with progress() as track:
-            readings = (reading for worker in workers for reading in worker.readings)
-            found = compare(track("Comparing", files.nbytes, files.stream()), readings)
-    differs = bool(mismatch or found.different or (found.absent and not unheard))
-    equal = False if differs else None if found.unreadable or unheard else True
+    control, (path, is_adapter) = control_of(server, timeout), find(checkpoint, base)
+    with progress() as track:
+        if is_adapter:
+            verdict = verifying.verify_adapter(load_adapter(path, base), wanted(exclude), control, track)
+        else:
+            verdict = verifying.verify(Checkpoint(path, wanted(exclude)), control, track)
     if as_json:
-        lists = {"different": found.different, "absent": found.absent, "unreadable": found.unreadable}
-        print(json.dumps({"equal": equal, "matching": len(found.equal), **lists, "mismatch": mismatch}, indent=2))
+        facts = asdict(verdict)
+        tensors = facts.pop("tensors")
+        print(json.dumps({"equal": verdict.equal, "matching": len(tensors.pop("equal")), **tensors, **facts}, indent=2))
     else:
-        print(printable("\n".join(_lines(equal, found, mismatch, unheard))))
-    raise typer.Exit({True: 0, False: 1, None: 2}[equal])
+        print(printable("\n".join(_lines(verdict))))
+    raise typer.Exit({True: 0, False: 1, None: 2}[verdict.equal])
 
 
-def _lines(equal: bool | None, found: Comparison, mismatch: str | None, unheard: int) -> list[str]:
-    if mismatch:
-        return [f"Not equal: the checkpoint is of another model. {mismatch}"]
-    count = sum(map(len, vars(found).values()))
-    verdict = {True: "Equal", False: "Not equal", None: "Cannot tell"}[equal]
-    lines = [f"{verdict}: {len(found.equal)} of {count} tensors match the live weights, bit for bit."]
+def _lines(verdict: Verdict) -> list[str]:
+    if verdict.mismatch:
+        return [f"Not equal: the checkpoint is of another model. {verdict.mismatch}"]
+    found = verdict.tensors
+    word, count = {True: "Equal", False: "Not equal", None: "Cannot tell"}[verdict.equal], sum(map(len, vars(found).values()))
+    lines = [f"{word}: {len(found.equal)} of {count} tensors match the live weights, bit for bit."]
     groups = {
         "differ": found.different,
         "have no place in the server (--exclude leaves them out)": found.absent,
@@ -85,6 +76,8 @@ def _lines(equal: bool | None, found: Comparison, mismatch: str | None, unheard:
         if names:
             lines += [f"{len(names)} {label}:", *(f"  {name}" for name in names[:_SHOWN])]
             lines += [f"  and {len(names) - _SHOWN} more, which --json lists"] * (len(names) > _SHOWN)
-    if unheard:
-        lines.append(f"{unheard} worker(s) were not compared: vLLM answers for its first data-parallel engine alone.")
+    if verdict.unheard:
+        lines.append(f"{verdict.unheard} worker(s) were not compared: vLLM answers for its first data-parallel engine.")
+    if verdict.left_alone:
+        lines.append(f"The server holds an adapter beside its base, and the {verdict.left_alone} was not compared.")
     return lines

@@ -33,6 +33,8 @@ class Reading(msgspec.Struct, frozen=True, array_like=True):
     offset: int = 0
     digest: Digest | None = None
     """None where the server keeps the values in a form of its own, as when it quantises them."""
+    of_shape: tuple[int, ...] | None = None
+    """The whole tensor's shape, where that is the worker's own and not from a manifest."""
 
 
 def read_back(model: torch.nn.Module, fit: Fit) -> list[Reading]:
