@@ -333,7 +333,7 @@ def test_a_frozen_server_fails_the_sync_at_its_deadline(server, saved, outputs, 
     assert server.generate(TOKENS, 4) == outputs[1]
 
 
-def test_a_killed_server_fails_the_sync_at_once_and_its_successor_is_fed(server, saved, outputs):
+def test_a_killed_server_fails_the_sync_at_once(server, saved, outputs):
     """Last, as it ends the server."""
     faults = server_faults(FAULTS // 4, seed=8)
     for number, (delta, part, share) in enumerate(faults, 1):
