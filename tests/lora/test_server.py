@@ -10,6 +10,7 @@ import torch
 
 from crosscard import MismatchError, ResourceError, UsageError, VLLMSync
 from crosscard.sync.weights import manifest_of
+from tests.commands import crosscard
 from tests.lora.adapters import adapted, gap, next_token, scores, step
 from tests.vllm import models, serving
 
@@ -155,6 +156,29 @@ def test_other_adapters_survive_both_kinds_of_sync_without_their_files(server, s
         folder.with_name("gone").rename(folder)
     assert sync.model_name == server.model
     assert gap(server, ADAPTER, base) < EQUAL  # the adapter's name still gives what was last sent
+
+
+def test_a_saved_adapter_is_pushed_alone_and_verified_in_its_slot_or_out_of_it(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("CROSSCARD_ADDRESS", server.address)
+    monkeypatch.setenv("CROSSCARD_SERVER_URL", server.url)
+    model = adapted(server.model)
+    model.save_pretrained(tmp_path / "pushed")
+    assert f'ask for the model "{ADAPTER}"' in crosscard("push", tmp_path / "pushed").out
+    assert gap(server, ADAPTER, model) < EQUAL < APART < gap(server, server.model, model)
+    assert json.loads(crosscard("status", "--json").out).items() >= {"route": "adapter", "adapter": ADAPTER}.items()
+    model.get_base_model().model.layers[1].mlp.down_proj.lora_A["default"].weight.data[0, -1] += 1
+    model.save_pretrained(tmp_path / "changed")
+    for evicting in [], OTHERS:
+        for name in evicting:
+            scores(server, name)
+        assert crosscard("verify", tmp_path / "pushed").status == 0
+        found = json.loads(crosscard("verify", tmp_path / "changed", "--json").out)
+        assert (found["equal"], found["different"]) == (False, ["model.layers.1.mlp.down_proj.lora_A"])
+    for settings in {"r": 2}, {"target_modules": ["q_proj"]}:
+        adapted(server.model, **settings).save_pretrained(tmp_path / "other")
+        assert crosscard("verify", tmp_path / "other").status == 1
+    status, said, _ = crosscard("verify", server.model)
+    assert status == 0 and "the adapter was not compared" in said
 
 
 @pytest.mark.usefixtures("base_put_back")

@@ -12,12 +12,12 @@ from safetensors.torch import load_file, save_file
 
 from crosscard import UsageError, VLLMSync
 from tests.commands import crosscard
+from tests.lora.adapters import adapted
 from tests.vllm import models
 from tests.vllm.serving import BACKEND, PROBE, Served, assert_exact_after_ten_deltas
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 KEY = "a-key-for-this-test-alone"
-TOKENS = list(range(100, 116))
 CHANGED = ["model.layers.1.mlp.up_proj.weight", "model.layers.29.self_attn.k_proj.weight"]
 
 
@@ -106,6 +106,26 @@ def test_a_checkpoint_that_does_not_fit_is_refused_before_any_write(changed, tmp
 def test_verify_calls_another_model_unequal(tmp_path):
     ended = crosscard("verify", models.save_tiny("tied", tmp_path))
     assert ended.status == 1 and "of another model" in ended.out
+
+
+def test_an_adapter_is_merged_for_a_server_without_lora_and_a_damaged_one_refused(server, tmp_path):
+    model = adapted(models.SMOL, dtype=torch.bfloat16, target_modules=["v_proj"])
+    model.save_pretrained(tmp_path / "adapter")
+    assert crosscard("verify", tmp_path / "adapter").status == 1
+    assert crosscard("push", tmp_path / "adapter").status == 0
+    assert crosscard("verify", tmp_path / "adapter").status == 0
+    model.merge_and_unload().save_pretrained(tmp_path / "merged")
+    assert not any(server.rpc("differences_from", str(tmp_path / "merged")))
+
+    before, file = status(), tmp_path / "adapter" / "adapter_model.safetensors"
+    other = models.save_tiny("tied", tmp_path / "other")
+    assert "does not fit" in crosscard("push", tmp_path / "adapter", "--base", other).err
+    save_file(dict(list(load_file(file).items())[2:]), tmp_path / "partial")
+    (tmp_path / "partial").replace(file)
+    assert "do not both have" in crosscard("push", tmp_path / "adapter").err
+    os.truncate(file, 10_000)
+    assert "is truncated" in crosscard("push", tmp_path / "adapter").err
+    assert status() == before
 
 
 def test_a_missing_or_wrong_key_is_named_and_never_shown(server, monkeypatch, caplog):

@@ -1,4 +1,4 @@
-"""TRL's trainers as people run them, one after another against the same fp32 server."""
+"""TRL's trainers as people run them, one after another against the same fp32 server, which has an API key."""
 
 import json
 import subprocess
@@ -10,13 +10,14 @@ from tests.vllm import models, serving
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 TOKENS = list(range(100, 116))
+KEY = {"VLLM_API_KEY": "a-key-for-this-test-alone"}
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trl")
     path = models.save_tiny("tied", folder / "model", tokenizer=True)
-    with serving.Served(path, folder, *serving.BACKEND, "--dtype", "float32", address=folder / "sync") as server:
+    with serving.Served(path, folder, *serving.BACKEND, "--dtype", "float32", address=folder / "sync", **KEY) as server:
         yield server
 
 
@@ -24,9 +25,10 @@ def launch(server, folder, name, *flags, ranks=1):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", str(ranks), "--master-addr", "127.0.0.1"]
     launcher = [*torchrun, "--master-port", str(serving.free_port())] if ranks > 1 else []
     command = [sys.executable, *launcher, "-m", "tests.vllm.trl_trainers", name, server.model, str(folder), *flags]
-    variables = serving.environment(CROSSCARD_SERVER_URL=server.url, CROSSCARD_ADDRESS=server.address)
+    variables = serving.environment(CROSSCARD_SERVER_URL=server.url, CROSSCARD_ADDRESS=server.address, **KEY)
     ended = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=600)
     assert ended.returncode == 0, ended.stderr[-6000:]
+    assert KEY["VLLM_API_KEY"] not in ended.stdout + ended.stderr
 
 
 def logged_steps(folder):

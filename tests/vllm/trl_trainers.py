@@ -60,6 +60,8 @@ def sweep():
         def on_step_end(self, *_, **__):
             raise KeyboardInterrupt
 
+    with mock.patch.dict("os.environ", VLLM_API_KEY=""), pytest.raises(crosscard.UsageError, match="needs an API key"):
+        grpo()
     with pytest.raises(crosscard.MismatchError, match="apart, and the server ties them"):
         grpo(peft_config=LoraConfig(r=4, target_modules=["embed_tokens", "q_proj"])).train()
     other = trl.GRPOConfig(**COMMON, **SERVER, **GROUPS, top_k=2, model_init_kwargs={"rms_norm_eps": 0.1})

@@ -5,7 +5,18 @@ from typing import Annotated
 
 import typer
 
-from crosscard.cli.server_options import Base, Exclude, Server, Source, Timeout, find, progress, require, urls_in, wanted
+from crosscard.cli.server_options import (
+    Base,
+    Exclude,
+    Server,
+    Source,
+    Timeout,
+    find,
+    progress,
+    require,
+    urls_in,
+    wanted,
+)
 from crosscard.errors import CrosscardError
 from crosscard.text import printable
 
@@ -48,12 +59,16 @@ def push(
                 model = load_adapter(path, base)
                 report, name = pushing.push_adapter(model, version, not ignore_config, exclude=exclude, **options)
             else:
-                report, name = pushing.push(Checkpoint(path, wanted(exclude)), version, not ignore_config, track, **options)
+                report, name = pushing.push(
+                    Checkpoint(path, wanted(exclude)), version, not ignore_config, track, **options
+                )
     except CrosscardError as error:
         state = "The server stays paused until a push succeeds." if error.weights_touched else "Nothing was written."
         raise type(error)(f"{error} {state}") from error
     paused = "" if report.pause_seconds is None else f", paused for {report.pause_seconds:.2f} s"
     print(printable(f"{', '.join(urls)}: version {report.version} is {checkpoint}"))
-    print(f"{decimal(report.wire_bytes)} in {report.seconds:.2f} s{paused}. The checksum covered the {report.verified}.")
+    print(
+        f"{decimal(report.wire_bytes)} in {report.seconds:.2f} s{paused}. The checksum covered the {report.verified}."
+    )
     if name:
         print(printable(f'To generate from the adapter, ask for the model "{name}".'))

@@ -65,7 +65,10 @@ def _lines(verdict: Verdict) -> list[str]:
     if verdict.mismatch:
         return [f"Not equal: the checkpoint is of another model. {verdict.mismatch}"]
     found = verdict.tensors
-    word, count = {True: "Equal", False: "Not equal", None: "Cannot tell"}[verdict.equal], sum(map(len, vars(found).values()))
+    word, count = (
+        {True: "Equal", False: "Not equal", None: "Cannot tell"}[verdict.equal],
+        sum(map(len, vars(found).values())),
+    )
     lines = [f"{word}: {len(found.equal)} of {count} tensors match the live weights, bit for bit."]
     groups = {
         "differ": found.different,

@@ -3,7 +3,6 @@
 from typing import Any
 
 import msgspec
-import torch
 
 from crosscard.errors import UsageError
 from crosscard.integrations.vllm.loaders import loader_for
@@ -14,7 +13,10 @@ from crosscard.sync.format.manifest import parse_manifest
 
 
 def answer(worker: Any, manifest: str) -> dict[str, Any]:
-    """The worker's status, with its readings of the tensors in `manifest`. A trainer's connection is left alone."""
+    """The worker's status, with its readings of the tensors in `manifest`, or with none, of the synced adapter.
+
+    A trainer's connection is left alone.
+    """
     receiver = VLLMReceiver.of(worker)
     readings: list[Reading] = []
 
@@ -22,11 +24,11 @@ def answer(worker: Any, manifest: str) -> dict[str, Any]:
         target, model = receiver.target, worker.get_model()
         if "weights" in target.asleep:
             raise UsageError(f"The server's weights are asleep. {target.wake_advice}, then ask again.")
-        loader = loader_for(model, worker.vllm_config, target.device)
-        specs = parse_manifest(msgspec.json.decode(manifest))
-        with torch.no_grad():
-            readings.extend(
-                read_back(model, fit(model, specs, target.parts, loader.as_created, loader.holds_last_shard))
-            )
+        if rows := msgspec.json.decode(manifest):
+            loader = loader_for(model, worker.vllm_config, target.device)
+            found = fit(model, parse_manifest(rows), target.parts, loader.as_created, loader.holds_last_shard)
+            readings.extend(read_back(model, found))
+        elif receiver.adapter:
+            readings.extend(receiver.adapter.read_back())
 
     return receiver.answer(read) | {"readings": msgspec.to_builtins(readings)}

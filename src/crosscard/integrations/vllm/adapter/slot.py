@@ -6,6 +6,7 @@ to the host just before vLLM fills any slot, and put back whenever vLLM gives it
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -49,6 +50,12 @@ class Slot:
                     layer.reset_lora(index)
         self._move(places, index)
         return self._routes
+
+    def contents(self) -> list[Route]:
+        """The adapter as it is held now, in its slot or on the host."""
+        if adapter.ID in self.manager.lora_index_to_id or self._saved is None:
+            return self._routes
+        return [replace(route, destination=saved) for route, saved in zip(self._routes, self._saved, strict=True)]
 
     def forget(self) -> None:
         """It touches no memory: vLLM empties the slot that it next gives the adapter."""

@@ -12,6 +12,7 @@ from crosscard.integrations.vllm import adapter
 from crosscard.integrations.vllm.adapter.layout import Place, Shapes, places_in
 from crosscard.integrations.vllm.adapter.slot import Slot
 from crosscard.serving.adapter import A, AdapterRoom, AdapterTarget, B
+from crosscard.serving.readback import Reading, digest
 from crosscard.serving.target import ModelTarget
 from crosscard.sync.format.manifest import TensorSpec, some
 from crosscard.sync.format.route import Route
@@ -26,6 +27,8 @@ class VLLMAdapterTarget(AdapterTarget):
         self._base, self._config, self._slot = base, config.lora_config, Slot(loras)
         self._has_every_layer = config.parallel_config.pipeline_parallel_size == 1
         self._places: list[Place] = []
+        self._accepted: Shapes = {}
+        self._written: Shapes = {}
 
     @property
     def room(self) -> AdapterRoom:
@@ -35,6 +38,7 @@ class VLLMAdapterTarget(AdapterTarget):
         self._check_writable()
         shapes = {spec.name: spec.shape for spec in manifest}
         self._places = list(self._lay_out(self._layers(shapes), shapes))
+        self._accepted = shapes
         return {place.name: place.stack.dtype for place in self._places}
 
     def check(self) -> None:
@@ -42,8 +46,22 @@ class VLLMAdapterTarget(AdapterTarget):
         self._slot.activate()
 
     def open(self) -> Sequence[Route]:
-        self.torn = True
+        self.torn, self._written = True, self._accepted
         return self._slot.open(self._places)
+
+    def read_back(self) -> list[Reading]:
+        return [
+            Reading(
+                route.name,
+                str((held := route.destination).dtype),
+                tuple(held.shape),
+                route.strides,
+                route.offset,
+                digest(held, held.dtype),
+                self._written[route.name],
+            )
+            for route in self._slot.contents()
+        ]
 
     def forget(self) -> None:
         self._slot.forget()
