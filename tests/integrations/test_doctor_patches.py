@@ -34,7 +34,7 @@ def test_the_real_packages_take_their_patches_but_one_whose_target_has_moved(tmp
     )
     notes, (found,) = check({"crosscard": "0.1.0", "vllm": "1", "trl": "2"}, PYTHONPATH=str(tmp_path))
     assert notes == [
-        "Patches that apply to vllm 1: resume-guard, commit, rpc-guard, sleep, backend-calls, adapter-name, "
+        "Patches that apply to vllm 1: resume-guard, commit, rpc-guard, sleep, loaded, backend-calls, adapter-name, "
         "adapter-slot.",
         "Patches that apply to trl 2: trl-client, trl-trainer, trl-lora, trl-without-vllm, device-map.",
     ]

@@ -8,6 +8,7 @@ import itertools
 import multiprocessing
 import os
 import random
+import re
 import socket
 import threading
 import time
@@ -208,7 +209,8 @@ def test_the_server_shows_the_version_and_commits_it_in_one_request(server, sync
     report = sync.send_async(version(saved, 1), version=120).result(60)
     assert (report.version, report.mode, report.staged) == (120, "delta", True)
     assert 0 < report.pause_seconds < report.seconds
-    assert server.log[requests:].count('HTTP/1.1"') == 1
+    asked = re.findall(r"(\S+) HTTP/1.1", server.log[requests:])
+    assert [route for route in asked if route != "/health"] == ["/collective_rpc"]  # a wait of a second asks /health
     assert server.get("/weight_info") == {"weight_version": "120"}
     assert [status["version"] for status in server.rpc("crosscard_status")] == [120, 120]
     assert server.generate(TOKENS, 4) == outputs[1]
