@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
+from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
 
@@ -11,6 +12,7 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed import get_ep_group, get_tensor_model_parallel_rank, get_tp_group
 
 from crosscard.errors import UsageError
+from crosscard.serving.holdings import storage_of
 from crosscard.serving.trace import attributes_kept
 
 Tensors = Iterator[tuple[str, torch.Tensor]]
@@ -148,7 +150,7 @@ class LayerwiseLoader(_Loader):
     def _reload(self, tensors: Tensors, layers: Sequence[torch.nn.Module] | None) -> None:
         from vllm.model_executor.model_loader import reload
 
-        with self._reloading(layers):
+        with self._reloading(layers), self._views_set_aside(layers):
             with self._device, self._only(layers):
                 getattr(reload, "start_reload", reload.initialize_layerwise_reload)(self._model)
             try:
@@ -159,6 +161,27 @@ class LayerwiseLoader(_Loader):
                     self._finish(reload, layers)
                 raise
             self._finish(reload, layers)
+
+    @cached_property
+    def _views(self) -> list[tuple[torch.nn.Module, str]]:
+        """The buffers that are views of a parameter, as Mamba's `conv_weights` is."""
+        weights = {storage_of(each) for each in self._model.parameters() if each.numel()}
+        return [
+            (module, name)
+            for module in self._model.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+            if storage_of(buffer) in weights
+        ]
+
+    @contextmanager
+    def _views_set_aside(self, layers: Sequence[torch.nn.Module] | None) -> Iterator[None]:
+        """vLLM 0.21 fills a reloaded layer's buffers from uninitialised memory, and through a view, the parameter."""
+        with ExitStack() as undo:
+            for module, name in self._views:
+                if (layers is None or module in layers) and (view := module._buffers.get(name)) is not None:
+                    undo.callback(module._buffers.__setitem__, name, view)
+                    module._buffers[name] = torch.empty_like(view)
+            yield
 
     def _finish(self, reload: Any, layers: Sequence[torch.nn.Module] | None) -> None:
         with self._device, self._only(layers):
