@@ -23,7 +23,7 @@ model.save_pretrained(sys.argv[2])
 
 
 def test_ten_deltas_equal_a_fresh_start(tmp_path):
-    first, last, env = models.save_tiny("tied", tmp_path / "first"), str(tmp_path / "last"), environment(tmp_path)
+    first, last, env = models.save_tiny("moe", tmp_path / "first"), str(tmp_path / "last"), environment(tmp_path)
     subprocess.run([sys.executable, "-c", TRAIN, first, last], env=env, check=True, timeout=300)
     sglang = str(Path(sys.executable).with_name("sglang"))
     server = shlex.join([sglang, "serve", last, *FLAGS, "--port", str(free_port()), "--api-key", KEY])

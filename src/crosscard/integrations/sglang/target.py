@@ -1,8 +1,8 @@
 """An SGLang rank's model, as something that a receiver writes into."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,8 +12,13 @@ from crosscard.errors import MismatchError, UsageError
 from crosscard.serving.policy.served import NOISE_OF_4_BITS, NOISE_OF_8_BITS, ServedModel
 from crosscard.serving.policy.settings import settings_of
 from crosscard.serving.target import ModelTarget
+from crosscard.serving.trace import attributes_kept
 
 logger = logging.getLogger("sglang.crosscard")
+
+# transformers 5 stacks these models' experts as it loads them, and SGLang knows only the checkpoints' names.
+_EXPERTS_APART = ("qwen2_moe", "qwen3_moe", "qwen3_next", "olmoe", "deepseek_v2", "deepseek_v3", "glm4_moe")
+_STACKED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 class SGLangTarget(ModelTarget):
@@ -57,6 +62,7 @@ class SessionLoader:
 
     def __init__(self, runner: Any) -> None:
         self._model, self._updater = runner.model, runner.weight_updater
+        self._as_saved = _unstacked if runner.model_config.hf_config.model_type in _EXPERTS_APART else iter
         marks = (getattr(module, "_direct_weight_update_error", None) for module in self._model.modules())
         self.obstacle: str | None = next(filter(None, marks), None)
         if get_exec().moe.enable_eplb:
@@ -65,16 +71,31 @@ class SessionLoader:
         whole_group = parallel.ep_size == parallel.attn_cp_size == parallel.moe_dp_size == 1
         self.holds_last_shard: bool = whole_group and parallel.tp_rank == parallel.tp_size - 1
 
-    def as_created(self) -> AbstractContextManager[None]:
-        scope: AbstractContextManager[None] = self._updater.weight_scope()
-        return scope
+    @contextmanager
+    def as_created(self) -> Iterator[None]:
+        load = self._model.load_weights
+        with self._updater.weight_scope(), attributes_kept(self._model):
+            self._model.load_weights = lambda tensors: load(self._as_saved(tensors))
+            yield
 
     def reload(self, tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
         self._updater.begin_weight_update()
         try:
             with self._updater.weight_scope():
-                self._model.load_weights(tensors)
+                self._model.load_weights(self._as_saved(tensors))
         finally:
             incomplete = self._updater.end_weight_update(run_post_load=False)
         if incomplete:
             raise MismatchError(incomplete)
+
+
+def _unstacked(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Each expert's weights as views, through which a route can be traced."""
+    for name, tensor in tensors:
+        layer, _, kind = name.rpartition(".")
+        if not (layer.endswith(".mlp.experts") and kind in _STACKED):
+            yield name, tensor
+            continue
+        for number, expert in enumerate(tensor.unbind()):
+            for part, weight in zip(_STACKED[kind], expert.chunk(len(_STACKED[kind])), strict=True):
+                yield f"{layer}.{number}.{part}.weight", weight
