@@ -98,5 +98,5 @@ def test_neither_the_console_nor_the_log_shows_a_key(start):
     for text in (run.out + run.err, (run.temporary / "run.log").read_text()):
         assert "'--api-key', '***']" in text
         assert "[trainer] *** True" in text
-        assert "..***\n" in text
+        assert "[server] ***\n" in text  # the key that lay across the end of a piece
         assert "s3c" not in text

@@ -115,8 +115,8 @@ class Relay(threading.Thread):
         with self._lines:
             while line := held + (piece := self._lines.readline(LINE_LIMIT)):
                 text, held = secrets.hide(_COLOUR_OR_CURSOR.sub("", line).rstrip("\r\n")), ""
-                if secrets.longest and len(piece) == LINE_LIMIT and piece[-1] not in "\r\n":  # it may end inside a key
-                    text, held = text[: -secrets.longest], text[-secrets.longest :]
+                if len(piece) == LINE_LIMIT and piece[-1] not in "\r\n":
+                    text, held = secrets.cut(text)
                 progress = line.endswith("\r")
                 if progress and not text:
                     continue

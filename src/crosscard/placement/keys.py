@@ -78,7 +78,7 @@ class Secrets:
         # A server prints its arguments as Python or JSON would, and our errors quote commands for a shell.
         typed = {form for key in self.keys for form in (key, key.replace("'", "'\"'\"'"))}
         forms = {each for key in typed for each in (key, repr(key)[1:-1], repr(f'"{key}')[2:-1], json.dumps(key)[1:-1])}
-        self.longest = max(map(len, forms), default=0)
+        self._forms = forms
         patterns = (
             re.escape(form) if len(form) >= _SHORT else rf"(?<![^\W_]){re.escape(form)}(?![^\W_])"
             for form in sorted(forms, key=len, reverse=True)
@@ -90,6 +90,12 @@ class Secrets:
         """The keys in `commands`, as they were typed, and in the environment."""
         typed = (key for command in commands for keys in keys_in(_split(command)).values() for key in keys)
         return cls([*typed, *(environ.get(variable, "") for variable in VARIABLES)])
+
+    def cut(self, text: str) -> tuple[str, str]:
+        """`text`, apart from an end that may be the start of a key, and that end."""
+        starts = (size for form in self._forms for size in range(1, len(form)) if text.endswith(form[:size]))
+        at = len(text) - max(starts, default=0)
+        return text[:at], text[at:]
 
     def hide(self, text: str) -> str:
         return self._pattern.sub(HIDDEN, text) if self._pattern else text
