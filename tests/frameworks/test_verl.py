@@ -3,6 +3,7 @@
 import asyncio
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -120,6 +121,15 @@ def test_a_replica_that_would_run_another_policy_is_refused(run, override, cause
     replica.rollout_mode = RolloutMode.STANDALONE
     with pytest.raises(UsageError, match=cause):
         asyncio.run(replica.launch_servers())
+
+
+def test_a_quantised_checkpoint_is_refused(run):
+    from crosscard.integrations.verl.server import CrosscardServer
+
+    server = object.__new__(CrosscardServer)
+    server.model_config = SimpleNamespace(hf_config=SimpleNamespace(quantization_config={"quant_method": "fp8"}))
+    with pytest.raises(UsageError, match="quantised checkpoint"):
+        server._validate_configs()
 
 
 def test_a_replica_that_crosscard_did_not_start_is_refused(run):

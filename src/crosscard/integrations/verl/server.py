@@ -15,6 +15,11 @@ class CrosscardServer(vLLMHttpServer, EngineHost):  # type: ignore[misc]
     def _get_worker_extension_cls(self) -> str:
         return "crosscard.integrations.verl.extension.VerlExtension"
 
+    def _validate_configs(self) -> None:
+        if getattr(self.model_config.hf_config, "quantization_config", None):  # only here is the checkpoint's read
+            raise _refused("a quantised checkpoint, whose weights verl's own loader converts", "Choose another backend")
+        super()._validate_configs()
+
     def _crosscard_engine(self) -> Any:
         return self.engine
 
