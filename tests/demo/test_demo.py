@@ -46,6 +46,7 @@ def demo(*arguments):
     return result.stdout, [line.split() for line in result.stdout.splitlines() if re.match(r" +[1-9]\d* ", line)]
 
 
+@pytest.mark.slow
 def test_weights_move_and_stay_equal_in_two_processes(tiny_model):
     output, rows = demo("--model", tiny_model, "--steps", "3")
     assert [row[0] for row in rows] == ["1", "2", "3"]

@@ -13,6 +13,7 @@ HERE = Path(__file__).parent
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 @pytest.mark.parametrize("senders", [["0", "1"], ["sender"]], ids=["sharded", "gloo transport"])
+@pytest.mark.slow
 def test_a_sync_may_be_the_last_act(senders, address, tmp_path):
     library = tmp_path / "late.so"
     subprocess.run(["cc", "-shared", "-fPIC", "-o", library, HERE / "late_gloo.c"], check=True)

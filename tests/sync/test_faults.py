@@ -44,6 +44,7 @@ def backwards(weights):
     return iter(list(weights.items())[::-1])
 
 
+@pytest.mark.slow
 def test_a_sample_of_kills_and_freezes():
     summary = benchmark("faults", "--faults=8", "--jobs=2")
     assert (summary["faults"], summary["problems"]) == (8, [])

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 
+@pytest.mark.slow
 def test_the_kernels_under_tritons_interpreter():
     """Triton reads the switch when it is imported, so these tests need a process of their own."""
     if not os.environ.get("CI"):

@@ -64,7 +64,7 @@ def _missing(phrase: str) -> Sign:
     )
 
 
-_OTHER_POLICY = "has the weights, but does not run the trainer's policy"
+_OTHER_POLICY = "but does not run the trainer's policy"
 
 BY_TEXT = (
     Sign("sync-name-mismatch", "The receiving model has no place for"),
@@ -75,7 +75,7 @@ BY_TEXT = (
     Sign("sync-shape-mismatch", "was sent with shape"),
     Sign("sync-shape-mismatch", "is larger than its place in the server"),
     Sign("sync-shape-mismatch", "The workers of one replica hold"),
-    Sign("sync-policy-mismatch", "would compute another policy from these weights"),
+    Sign("sync-policy-mismatch", "would compute another policy from"),
     Sign("sync-policy-mismatch", "and the server ties them"),
     Sign("sync-policy-mismatch", "a copy of its weights that even"),
     Sign("sync-policy-mismatch", "its graphs would go on reading those copies"),
