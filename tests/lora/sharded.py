@@ -1,4 +1,4 @@
-"""Sends the adapter of an FSDP2 model from every rank. Run by torchrun as `MODEL`."""
+"""Sends the adapter of an FSDP2 model from every rank, and of a DDP one from the first. Run by torchrun as `MODEL`."""
 
 import sys
 
@@ -30,5 +30,10 @@ with crosscard.VLLMSync(check="raise") as sync:
         assert report.version == version
         assert report.dense_bytes == sum(4 * each.numel() for each in model.parameters() if each.requires_grad)
         assert sync.check(model) < 1e-4
+wrapped = torch.nn.parallel.DistributedDataParallel(adapted(sys.argv[1], seed=1))
+if torch.distributed.get_rank() == 0:
+    with crosscard.VLLMSync(check="raise", lora="adapter") as sync:
+        assert sync.send(wrapped).dense_bytes == report.dense_bytes
+        assert sync.check(wrapped) < 1e-4
 torch.distributed.barrier()
 torch.distributed.destroy_process_group()
