@@ -9,6 +9,7 @@ import torch
 from crosscard.bench import show
 from crosscard.bench.rows import Results, rows_for
 from crosscard.bench.weights import Weights, decoder_shapes
+from tests.commands import crosscard
 
 
 def bench(*arguments):
@@ -33,9 +34,9 @@ def test_every_row_runs_and_is_shown(tmp_path, capsys):
 
 @pytest.mark.parametrize("option", ["--only=glue", "--device=tpu", "--chart=chart.txt"])
 def test_bad_options_are_named(option):
-    done = bench(option)
-    assert done.returncode == 2
-    assert option.split("=")[1] in done.stderr
+    done = crosscard("bench", option)
+    assert done.status == 2
+    assert option.split("=")[1] in done.err
 
 
 def test_the_default_size_is_a_real_decoder():

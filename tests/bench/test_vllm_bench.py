@@ -14,7 +14,7 @@ from crosscard.bench.vllm import rows
 from crosscard.bench.vllm import show as server_show
 from crosscard.bench.vllm.model import groups_for
 from crosscard.sync.report import Report
-from tests.bench.test_bench import bench
+from tests.commands import crosscard
 from tests.vllm import serving
 
 
@@ -79,6 +79,6 @@ def test_every_row_takes_one_line_at_80_columns(monkeypatch, capsys):
 
 @pytest.mark.parametrize("options", [["--server-flags=--enforce-eager"], ["--vllm", "--receivers=2"], ["--lora"]])
 def test_options_that_do_not_go_together_are_named(options):
-    done = bench(*options)
-    assert done.returncode == 2
-    assert options[-1].split("=")[0] in done.stderr
+    done = crosscard("bench", *options)
+    assert done.status == 2
+    assert options[-1].split("=")[0] in done.err

@@ -9,6 +9,8 @@ import pytest
 from tests.level_zero import hosts
 from tests.level_zero.hosts import crosscard
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def run(tmp_path):

@@ -12,6 +12,8 @@ from tests.placement.roles import SERVER, TRAINER, python
 from tests.ports import free_port
 from tests.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def job(start, *options, trainer=TRAINER, port=None):
     return start("--server", python(SERVER, "--port", port or free_port()), "--trainer", python(trainer), *options)

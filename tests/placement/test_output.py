@@ -11,6 +11,8 @@ import pytest
 from tests.placement.roles import SERVER, python
 from tests.ports import free_port
 
+pytestmark = pytest.mark.slow
+
 # As vLLM 0.21 and 0.31 print them.
 ROUTINE = [
     '(APIServer pid=71) INFO:     127.0.0.1:40112 - "GET /is_paused HTTP/1.1" 200 OK',
