@@ -12,6 +12,7 @@ from crosscard.checkpoint import files
 from crosscard.checkpoint.files import Checkpoint
 from crosscard.checkpoint.locate import locate
 from tests.commands import crosscard
+from tests.ports import free_port
 
 INDEX = "model.safetensors.index.json"
 SHARDS = {
@@ -112,7 +113,7 @@ def test_a_mistyped_path_is_not_sent_to_a_hub(typed, tmp_path, monkeypatch):
 @pytest.mark.parametrize("command", ["push", "verify"])
 def test_a_command_refuses_a_truncated_file_before_it_needs_a_server(folder, command):
     (folder / FIRST).write_bytes((folder / FIRST).read_bytes()[:-1])
-    status, _, error = crosscard(command, folder, "--server", "127.0.0.1:1")
+    status, _, error = crosscard(command, folder, "--server", f"127.0.0.1:{free_port()}")
     assert status == 2 and "is truncated" in error
 
 
