@@ -82,6 +82,7 @@ class Group:
         self._timeout = timedelta(seconds=channel.waiter.timeout + 1)  # our own deadline has the better message
         self._backend: Any = None
         self._store: Store | None = None
+        self._server: Store | None = None
         self._work: dict[int, Any] = {}
         # Each slot's last work, so that gloo's thread is not left to free it during the interpreter's shutdown.
         self._spent: dict[int, Any] = {}
@@ -96,11 +97,18 @@ class Group:
         welcome = Welcome(self.transport, host, listening.getsockname()[1], secrets.token_hex(16))
         # Given a socket, the store listens on this address alone.
         with self._failing():
-            store = TCPStore(
+            self._server = TCPStore(
                 host, welcome.port, 2, True, self._timeout, wait_for_workers=False, master_listen_fd=listening.detach()
             )
-        self._channel.send(welcome)
-        self._form(_SENDER, welcome, host, store)
+        try:
+            # The forming thread gets a client alone, so that dropping the server ends its wait, and the receiver's.
+            with self._failing():
+                client = TCPStore(host, welcome.port, 2, False, self._timeout)
+            self._channel.send(welcome)
+            self._form(_SENDER, welcome, host, client)
+        except BaseException:
+            self._server = None
+            raise
 
     def join(self, welcome: Welcome) -> None:
         own_host = welcome.host if self._channel.local else self._channel.socket.getsockname()[0]
@@ -158,8 +166,8 @@ class Group:
         if self._backend is None:
             return
         work = [*self._work.values(), *self._spent.values()]
-        closed = _ClosedGroup(self.transport, self._backend, self._store, work, self._in_call)
-        self._backend, self._store, self._work, self._spent = None, None, {}, {}
+        closed = _ClosedGroup(self.transport, self._backend, (self._store, self._server), work, self._in_call)
+        self._backend, self._store, self._server, self._work, self._spent = None, None, None, {}, {}
         if self.transport != "nccl":
             with _sweeping:
                 _stuck.append(closed)
@@ -187,7 +195,7 @@ class _ClosedGroup:
 
     transport: TransportName
     backend: Any
-    store: Store | None
+    stores: tuple[Store | None, ...]
     work: list[Any]
     in_call: bool
 
@@ -200,7 +208,7 @@ class _ClosedGroup:
         self.destroy()
 
     def destroy(self) -> None:
-        self.backend, self.store, self.work = None, None, []
+        self.backend, self.stores, self.work = None, (), []
 
 
 def _sweep() -> None:
