@@ -191,3 +191,19 @@ def test_the_product_kernel_is_used_only_where_it_gives_torchs_bits(monkeypatch)
     for wrong in one_place_off, None:
         monkeypatch.setattr(recomputer, "_launch", wrong)
         assert not agrees(kind)
+
+
+@pytest.mark.parametrize("wrong", [None, 0, 2])
+def test_the_product_kernel_is_tried_on_every_row_a_band_at_a_time(monkeypatch, wrong):
+    kind = recomputer._Kind(CPU.where, torch.Size((70, 130)), 1, torch.bfloat16, torch.float16, ("", ""))
+    launch, bands = recomputer._launch, []
+
+    def noted(options, base, old, new, *results):
+        launch(options, base, old, new, *results)
+        results[1].view(torch.int16)[-1, -1] ^= len(bands) == wrong
+        bands.append(len(base))
+
+    monkeypatch.setattr(recomputer, "_TRIAL_VALUES", 5000)
+    monkeypatch.setattr(recomputer, "_launch", noted)
+    assert recomputer.kernel_agrees.__wrapped__(kind) == (wrong is None)
+    assert bands == ([32] if wrong == 0 else [32, 32, 6])

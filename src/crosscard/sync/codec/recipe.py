@@ -20,13 +20,17 @@ class Term(NamedTuple):
     rounded: bool = False
     """It is rounded to the base's dtype before it is added, and not only after."""
 
-    def add(self, base: torch.Tensor, out: torch.Tensor) -> None:
+    def product(self) -> torch.Tensor:
+        """`left @ right` alone."""
         left, right = whole(self.left), whole(self.right)
-        dtype = left.dtype
-        if left.is_cpu and dtype.itemsize == 2:
+        if left.is_cpu and left.dtype.itemsize == 2:
             left, right = left.float(), right.float()
         # Autocast leaves alone a call that has `out`.
-        product = torch.mm(left, right, out=left.new_empty(len(left), right.shape[1]))
+        return torch.mm(left, right, out=left.new_empty(len(left), right.shape[1]))
+
+    def add(self, base: torch.Tensor, product: torch.Tensor, out: torch.Tensor) -> None:
+        """Scale and round `product`, which this may overwrite, and add it to `base`."""
+        dtype = self.left.dtype
         # Such a power of two rounds nothing, so the addition can apply it and spare a pass.
         exact = dtype == torch.float32 and not self.rounded and self.scale >= 1 and math.frexp(self.scale)[0] == 0.5
         if not exact:
@@ -53,6 +57,6 @@ class Recipe:
         value = whole(self.base)
         for term in self.terms:
             out = value.new_empty(value.shape) if out is None else out
-            term.add(value, out)
+            term.add(value, term.product(), out)
             value = out
         return value.detach()

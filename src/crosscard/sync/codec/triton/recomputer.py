@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from crosscard.sync.codec.recipe import Recipe, Term
+from crosscard.sync.codec.recipe import Term
 from crosscard.sync.codec.recomputed import Recomputed
 from crosscard.sync.codec.tensor_bytes import INTEGERS
 from crosscard.sync.codec.triton import products
@@ -15,6 +15,7 @@ from crosscard.sync.codec.triton.launch import Options, settings_for
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _ROWS, _COLUMNS = products.ROWS.value, products.COLUMNS.value
+_TRIAL_VALUES = 1 << 19
 
 log = logging.getLogger("crosscard")
 
@@ -120,19 +121,29 @@ def kernel_agrees(kind: _Kind) -> bool:
         for shape in ((kind.shape[0], kind.rank), (kind.rank, kind.shape[1]))
     )
     term = Term(left, right, 1.7)
-    # This base cancels the product's high bits, so that its last ones show in a 16-bit result.
-    base = torch.mm(left, right, out=left.new_empty(kind.shape)).mul_(-term.scale).to(kind.base)
-    expected = Recipe(base, (term,)).tensor().to(kind.out)
-    results = torch.empty_like(expected), torch.empty_like(expected)
+    product = term.product()
+    # Only the product depends on the shape. The rest goes in bands, so the trial needs no more memory than the buffers.
+    band = _ROWS * max(1, _TRIAL_VALUES // (_ROWS * kind.shape[1]))
     try:
-        _launch(settings_for(kind.where).for_products(), base, term, term, *results)
+        bands = zip(left.split(band), product.split(band), strict=True)
+        agrees = all(_band_agrees(kind, term._replace(left=rows), part) for rows, part in bands)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Triton fails in many ways
         log.warning("Merged deltas will be slower, as a kernel failed (%s: %.300s).", type(error).__name__, error)
         return False
-    bits = INTEGERS[kind.out.itemsize]
-    agrees = not any(result.view(bits).bitwise_xor_(expected.view(bits)).any() for result in results)
     if not agrees:
         log.info("Tensors of shape %s are merged by torch, as the kernel rounds them otherwise.", list(kind.shape))
     return agrees
+
+
+def _band_agrees(kind: _Kind, term: Term, product: torch.Tensor) -> bool:
+    # This base cancels the product's high bits, so that its last ones show in a 16-bit result.
+    base = product.mul(-term.scale).to(kind.base)
+    expected = torch.empty_like(base)
+    term.add(base, product, expected)
+    expected = expected.to(kind.out)
+    results = torch.empty_like(expected), torch.empty_like(expected)
+    _launch(settings_for(kind.where).for_products(), base, term, term, *results)
+    bits = INTEGERS[kind.out.itemsize]
+    return all(torch.equal(result.view(bits), expected.view(bits)) for result in results)
