@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from crosscard import MismatchError
+from crosscard.serving.places import Places
 from tests.serving.toy import Norm, Toy, scores, step
 
 
@@ -168,6 +169,17 @@ def test_a_delta_follows_what_was_replaced(what, checksum, serve):
     report = sync.send(model)
     assert (report.mode, report.repaired) == ("delta", ())
     assert server.runs(model)
+
+
+def test_a_sync_looks_at_the_whole_model_once_and_so_does_an_open_with_no_check(serve, monkeypatch):
+    server, sync = serve(Toy(), check=None)
+    model, looks, moved = Toy(), [], Places.moved
+    sync.send(model)
+    monkeypatch.setattr(Places, "moved", lambda places: looks.append(places) or moved(places))
+    sync.send(model)
+    assert len(looks) == 1
+    REPLACEMENTS["parameter"](server.model)
+    assert server.model.mix.weight.data_ptr() in [route.destination.data_ptr() for route in server.target.open()]
 
 
 UPHEAVALS = {

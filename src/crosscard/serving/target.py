@@ -83,6 +83,7 @@ class ModelTarget(Target):
         self._copies = Copies.of(model)
         self._lookalikes: Lookalikes | None = None
         self._renews = False
+        self._checked = False
 
     @property
     def ties(self) -> tuple[tuple[str, str], ...]:
@@ -122,10 +123,17 @@ class ModelTarget(Target):
         if unused := [spec.name for spec in self._fit.unused]:
             raise MismatchError(f"The server runs no tower for {some(unused)}. Leave those out.")
         self._follow_moves()
+        self._checked = True
+
+    def check_awake(self) -> None:
+        """The part of `check` that must come before anything touches the server's memory."""
+        if "weights" in self.asleep:
+            raise UsageError(f"The server's weights are asleep. {self.wake_advice}, then sync.")
 
     def open(self) -> Sequence[Route] | None:
-        self._follow_moves()
-        self.torn = True
+        if not self._checked:  # each look at the whole model lengthens the pause
+            self._follow_moves()
+        self._checked, self.torn = False, True
         self._renew_copies()
         if self.fallback is None and self._split is None:
             self._prove()  # which overwrites the weights, and so only ever follows `accept`, when a version is dense
@@ -180,8 +188,7 @@ class ModelTarget(Target):
         return preserved and any(other.rpartition(".")[0] == layer for other in written)
 
     def _check_writable(self) -> None:
-        if "weights" in self.asleep:
-            raise UsageError(f"The server's weights are asleep. {self.wake_advice}, then sync.")
+        self.check_awake()
         if self._lookalikes and self._lookalikes.refusal:
             raise MismatchError(self._lookalikes.refusal)
         if self.has_graphs and (made := self._copies.made()):

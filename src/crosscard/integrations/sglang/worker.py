@@ -71,7 +71,7 @@ class Rank:
         scheduler, target = self._scheduler, self._target
         if self._updater._session is not None:
             raise UsageError("Another weight update is open on the server. POST /end_weight_update, then sync.")
-        target.check()
+        target.check_awake()
         if call.pause and not scheduler.pause_state.paused:
             raise CrosscardError("Someone resumed the server during the sync. Sync again.")
         if call.pause and not scheduler.flush_cache(empty_cache=False):

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -42,6 +43,10 @@ class VLLMReceiver(WorkerReceiver):
         self._served: ServedModel | None = None
         self._is_backend = uses_backend(config)
         self._scheduler_sleeps = self._is_backend and "mode" in inspect.signature(EngineCore.sleep).parameters
+        self._start = getattr(worker, "start_weight_update", None) if self._is_backend else None
+        if self._start and inspect.signature(self._start).parameters:
+            # With its default, vLLM 0.22 would move the weights to the meta device.
+            self._start = partial(self._start, is_checkpoint_format=False)
         # The engine and the front end run the same code as this process, so a patch that fits here fits there.
         self._patches = patching.states("vllm")
         self._refusal = patching.refusal(self._patches)
@@ -95,7 +100,7 @@ class VLLMReceiver(WorkerReceiver):
         if self.takes_adapters:  # which is no weight update to vLLM
             self.receive()
             return
-        self.target.check()
+        self.target.check_awake()
         self.start_update()
         try:
             self.receive()
@@ -110,11 +115,9 @@ class VLLMReceiver(WorkerReceiver):
 
     def start_update(self) -> None:
         """Open a vLLM weight update, in place of any that a lost trainer left open."""
-        start = getattr(self._worker, "start_weight_update", None)
-        if self._is_backend and start is not None:
+        if self._start is not None:
             self._end_update()
-            # With its default, vLLM 0.22 would move the weights to the meta device.
-            start(**{"is_checkpoint_format": False} if inspect.signature(start).parameters else {})
+            self._start()
 
     def _pause(self, request: PauseRequest) -> None:
         def answer(done: Future[commit.Statuses]) -> None:
