@@ -67,7 +67,10 @@ def outputs(server, saved):
 
 @contextlib.contextmanager
 def generating(server, outputs):
-    """Generates all through the block, and fails on any output that is not one whole version's."""
+    """Generates all through the block, and fails on any output that is not one whole version's.
+
+    Send no other request within it: on some CPUs, requests that share a batch are rounded differently.
+    """
     seen, stop = [], threading.Event()
 
     def generate():
@@ -199,7 +202,8 @@ def test_a_trainer_killed_while_staging_leaves_the_server_running_on_its_last_ve
         trainer = start_trainer(server, saved, 0, "delta", "kill", 0.9, 60, stage_mb=1024)
         trainer.join()
         assert trainer.exitcode == -9
-        assert server.generate(TOKENS, 4) == outputs[0]
+        assert not server.paused
+    assert server.generate(TOKENS, 4) == outputs[0]
     assert not any(status["torn"] for status in server.rpc("crosscard_status"))
 
 
