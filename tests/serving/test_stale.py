@@ -135,6 +135,38 @@ def test_a_copy_that_nothing_would_make_again_is_refused(trained, obstacle, serv
             sync.send(model)
 
 
+@pytest.mark.parametrize("renewed", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_copy_from_before_a_weight_was_packed_is_renewed_or_refused(dtype, renewed, serve):
+    def pack(layer, keep):
+        if keep:
+            layer.unpacked = layer.weight.data.to(dtype, copy=True)
+        layer.weight.data.copy_(layer.weight.data.view(4, 4, 8, 2).transpose(1, 2).reshape(16, 16))
+
+    def reload(tensors):
+        served.load_weights(tensors)
+        pack(served.mix, renewed)
+
+    served, model = Toy(), Toy()
+    pack(served.mix, True)
+    server, sync = serve(served, check=None)
+    server.reload = reload
+    if renewed:
+        sync.send(model)
+        assert torch.equal(served.mix.unpacked, model.mix.weight.to(dtype))
+    else:
+        with pytest.raises(MismatchError, match=r"'mix\.unpacked'"):
+            sync.send(model)
+
+
+def test_a_constant_of_a_weights_size_is_not_taken_for_its_copy(serve):
+    served, model = Toy(), Toy()
+    served.mix.angles = torch.randn(8, 32)
+    server, sync = serve(served, check=None)
+    sync.send(model)
+    assert server.runs(model)
+
+
 def test_a_copy_that_the_loader_makes_is_seen_whatever_its_name(serve):
     server, sync = serve(Toy(norm=Vacant), check=None)
 

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from crosscard import MismatchError
 from crosscard.integrations.vllm.target import VLLMTarget
 from crosscard.serving.holdings import holdings
 from crosscard.serving.places import live_tensors
@@ -155,6 +156,15 @@ def test_mamba_falls_back_for_its_mixers_own_parameters(start, tmp_path):
     assert report.fallback["model.layers.0.mamba.A_log"].startswith("the loader transforms 'model.layers.0.mamba.")
     assert not [name for name in report.fallback if "proj" in name or ".mamba." not in name]
     job.assert_as_freshly_loaded()
+
+
+def test_mamba_is_refused_where_packing_leaves_it_reading_its_first_convolution(start, tmp_path, processing):
+    def pack(layer):  # as vLLM does on a CPU with AVX-512 BF16, which parts the weight from the mixer's view of it
+        layer.weight.data = layer.weight.data.view(-1, 32, 2, 2).transpose(1, 2).reshape(-1, 4)
+
+    processing(pack, "conv1d")
+    with pytest.raises(MismatchError, match=r"computes with .*conv_weights"):
+        start(architectures.save("falcon_h1", tmp_path))
 
 
 @pytest.mark.parametrize("copied", [False, True])

@@ -10,13 +10,14 @@ from weakref import WeakKeyDictionary
 import torch
 
 from crosscard.errors import MismatchError
-from crosscard.serving.holdings import KV_CACHE, fingerprint, holdings, members, storage_of, tensors_in
+from crosscard.serving.holdings import KV_CACHE, bits, fingerprint, holdings, members, storage_of, tensors_in
 from crosscard.sync.format.manifest import some
 
 _DEPTH = 3
 _FUSED = 4
 """The most parameters that one copy is taken to join."""
 _SAMPLE = 4096
+_CHUNK = 1 << 22
 _TORCHS_OWN = vars(torch.nn.Module()).keys() - {"_buffers"}
 _known: WeakKeyDictionary[torch.nn.Module, "Copies"] = WeakKeyDictionary()
 
@@ -209,7 +210,7 @@ def _has_size_of_weights(tensor: torch.Tensor, module: torch.nn.Module) -> bool:
 
 
 def _resembles(tensor: torch.Tensor, parameter: torch.Tensor, name: str) -> bool:
-    """Whether `tensor` starts with `parameter`, cast, shifted, scaled or transposed."""
+    """Whether `tensor` starts with `parameter`, cast, shifted, scaled or transposed, or has its values reordered."""
     if not parameter.is_floating_point() or parameter.numel() < 2 or tensor.numel() < parameter.numel():
         return False
     views = [parameter.data] if tensor.shape[1:] == parameter.shape[1:] or tensor.numel() == parameter.numel() else []
@@ -222,7 +223,15 @@ def _resembles(tensor: torch.Tensor, parameter: torch.Tensor, name: str) -> bool
                 return True
         elif torch.corrcoef(torch.stack([copy, original[: len(copy)]]))[0, 1].abs() > 0.99 and len(copy) > 4:
             return True
-    return False
+    if tensor.numel() != parameter.numel() or _start(parameter.data).std() == 0:
+        return False
+    return _byte_counts(tensor.data, parameter.dtype) == _byte_counts(parameter.data, parameter.dtype)
+
+
+def _byte_counts(tensor: torch.Tensor, dtype: torch.dtype) -> list[int]:
+    """How often each byte occurs in the values as `dtype`, which no packing for a kernel changes."""
+    counts = [bits(chunk.cpu().to(dtype)).bincount(minlength=256) for chunk in tensor.flatten().split(_CHUNK)]
+    return torch.stack(counts).sum(0).tolist()
 
 
 def _start(tensor: torch.Tensor) -> torch.Tensor:
