@@ -124,8 +124,9 @@ class VLLMAdapterTarget(AdapterTarget):
     def _server_names(self, layer: str) -> Iterator[str]:
         """What the server may call `layer`: as it would in an adapter's file, or within its language model."""
         mapper = getattr(self._slot.manager.model, "hf_to_vllm_mapper", None)
-        if hasattr(mapper, "get_rename_mapper"):  # without the rules that fuse layers
-            mapper = mapper.get_rename_mapper()  # type: ignore[union-attr]
+        # Without the rules that fuse layers. vLLM 0.26 has the second name, and 0.21 no such rules.
+        if unfused := getattr(mapper, "get_rename_mapper", None) or getattr(mapper, "get_unstacked_mapper", None):
+            mapper = unfused()
         with suppress(ValueError):  # its rules drop the layer
             yield parse_fine_tuned_lora_name(f"{layer}.lora_A.weight", mapper)[0]
         yield self._base.parts.language + layer
