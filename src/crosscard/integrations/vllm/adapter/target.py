@@ -108,7 +108,8 @@ class VLLMAdapterTarget(AdapterTarget):
         if self._has_every_layer and (homeless := [layer for layer in layers if served[layer] is None]):
             raise MismatchError(
                 f"The server takes no adapter for {some(homeless)}. Leave those out of PEFT's target_modules, or pass "
-                "lora='merge'. Look also at --lora-target-modules, and for a tower at --enable-tower-connector-lora."
+                "lora='merge'. Look also at --lora-target-modules, and for a tower at --enable-tower-connector-lora. "
+                "On vLLM 0.36, an embedding or lm_head needs --enable-lora-embedding-modules."
             )
         sent = {name: layer for layer, name in served.items() if name is not None}
         for name, module in modules.items():
