@@ -24,7 +24,7 @@ from tests.sync.pairs import assert_same, noise, nudge
 KERNELS = {
     name: value
     for name, value in (vars(kernels) | vars(products)).items()
-    if isinstance(value, triton.JITFunction) and name[0] != "_"
+    if isinstance(value, triton.JITFunction) and name[0] != "_" and name != "write_and_measure"  # which only CUDA uses
 }
 CHIPS = {"bmg": "bmg-g21", "dg2": "acm-g10", "pvc": "pvc"}
 SHAPE = (6, 10, 14, 16)

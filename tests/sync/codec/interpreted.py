@@ -13,7 +13,7 @@ from crosscard.sync.codec.interface import MAX_SHARE, Job
 from crosscard.sync.codec.placed import place
 from crosscard.sync.codec.recorder import Recorder
 from crosscard.sync.codec.triton import encoder as fused_encoder
-from crosscard.sync.codec.triton import recomputer, trial
+from crosscard.sync.codec.triton import pace, recomputer, streamer, trial
 from crosscard.sync.codec.triton import writer as fused_writer
 from crosscard.sync.codec.triton.encoder import FusedEncoder
 from crosscard.sync.codec.triton.writer import FusedWriter
@@ -68,7 +68,8 @@ def test_the_first_use_trial_passes():
 
 
 def test_the_first_use_trial_notices_a_wrong_kernel(monkeypatch):
-    monkeypatch.setattr(FusedWriter, "measure", lambda *_: None)
+    write = FusedWriter.write
+    monkeypatch.setattr(FusedWriter, "write", lambda self, frame, payload, measure: write(self, frame, payload, False))
     assert not trial.writer_agrees(CPU)
 
 
@@ -101,7 +102,8 @@ def test_sharded_routes_get_the_same_bits_and_sums_as_the_reference():
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_changes_that_overflow_a_frame_follow_in_the_next(monkeypatch, stream):
-    monkeypatch.setattr(fused_encoder, "delta_capacity", lambda blocks: 1000)
+    for module in fused_encoder, streamer:
+        monkeypatch.setattr(module, "delta_capacity", lambda blocks: 1000)
     sent, held = {"w": noise((6, 4096))}, {"w": noise((6, 4096), seed=1)}
     codec = Codec(sent, whole(held), "encoder")
     codec.sync(stream)
@@ -113,13 +115,46 @@ def test_changes_that_overflow_a_frame_follow_in_the_next(monkeypatch, stream):
         codec.assert_sums_agree()
 
 
-def test_a_damaged_delta_writes_nothing_outside_its_routes():
+def overwritten_as_it_goes(sent, order):
+    """A stream whose every tensor is spoiled once the next is asked for."""
+    for index in order:
+        tensor = list(sent.values())[index].clone()
+        yield index, tensor
+        tensor.view(torch.uint8).fill_(0x55)
+
+
+@pytest.mark.parametrize("order", [range(5), [3, 4, 0, 2, 1]])
+@pytest.mark.parametrize("xor", [False, True])
+def test_a_stream_is_never_read_twice_whatever_its_changes_overflow(monkeypatch, order, xor):
+    monkeypatch.setattr(streamer, "delta_capacity", lambda blocks: 700)
+    monkeypatch.setattr(pace, "SLOT_BLOCKS", 1)
+    monkeypatch.setattr(pace, "MAX_DELTA_BLOCKS", 3)
+    monkeypatch.setattr(fused_encoder, "STAGE_BLOCKS", 4)
+    shapes = [(5, 4096), (8,), (3, 1001), (0,), (2, 4096)]
+    sent, held = ({str(n): noise(shape, seed=seed + n) for n, shape in enumerate(shapes)} for seed in (0, 9))
+    codec = Codec(sent, whole(held), "encoder")
+    codec.sync()
+    # Several frames from one list; a list that overflows, though a delta would be cheaper; all changed; none.
+    for share, dense in (0.1, False), (0.37, True), (0.001, False), (1.0, True), (0, False), (0, False):
+        changed = nudge(sent, share)
+        codec.sink.clear()
+        job = Job(codec.snapshot, compare=True, xor=xor)
+        assert codec.encoder.encode(overwritten_as_it_goes(sent, order), codec.sink, job).changes == changed
+        for frame, payload in codec.sink.frames:
+            codec.writer.write(frame, payload, measure=True)
+        assert any(frame.kind == "dense" for frame, _ in codec.sink.frames) == dense
+        assert_same(sent, held)
+        codec.assert_sums_agree()
+
+
+@pytest.mark.parametrize("measure", [False, True])
+def test_a_damaged_delta_writes_nothing_outside_its_routes(measure):
     guarded = torch.zeros(3, 5000, dtype=torch.int16)
     codec = Codec({"w": guarded[1].clone()}, whole({"w": guarded[1]}), "writer")
     payload = noise((200,), torch.int32)
     for header in [0, 2**31 - 1, -5, 50], [2**31 - 1, 2**31 - 1, 190, 100], [3, -(2**31), 0, 196]:
         payload[:4] = torch.tensor(header)
-        codec.writer.write(Frame(0, "delta", 0, 2, 800), payload.view(torch.uint8), measure=False)
+        codec.writer.write(Frame(0, "delta", 0, 2, 800), payload.view(torch.uint8), measure)
     assert guarded[1].any()
     assert not guarded[::2].any()
 

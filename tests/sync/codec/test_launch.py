@@ -28,7 +28,7 @@ def test_an_intel_card_gets_the_settings_for_its_registers(monkeypatch):
 
 
 def test_no_launch_exceeds_a_small_gpus_work_group(monkeypatch):
-    assert max(settings(monkeypatch, [8, 16, 32], 512)) == 16
+    assert max(filter(None, settings(monkeypatch, [8, 16, 32], 512))) == 16
 
 
 @pytest.mark.parametrize(("version", "mode"), [("3.5.1", "large"), ("3.6.0", "256"), ("3.10.0+git1", "256")])

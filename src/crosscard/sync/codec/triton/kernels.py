@@ -80,17 +80,34 @@ def _count_bits(x):
     return ((((x + (x >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["stage_first", "first", "capacity", "xor", "earlier", "later"])
-def encode(entries, owners, stage, stage_first, snapshot, sums, out, first, counter, capacity, xor, earlier=0, later=0):
-    """Make a delta payload in one pass. A block that finds no room is counted, but neither sent nor kept.
+@triton.jit(do_not_specialize=["stage_first", "first", "capacity", "xor", "earlier", "later", "skipped", "keep"])
+def encode(
+    entries,
+    owners,
+    stage,
+    stage_first,
+    snapshot,
+    sums,
+    out,
+    first,
+    counter,
+    capacity,
+    xor,
+    earlier=0,
+    later=0,
+    skipped=0,
+    keep=0,
+):
+    """Make a delta payload in one pass. A block that finds no room is counted, but not sent, nor kept unless `keep`.
 
     Several launches can make one frame: it has `earlier` blocks before those of this one, and `later` ones after.
+    `snapshot` starts `skipped` blocks before `first`.
     """
     program = tl.program_id(0)
     block = first + program
     row, column = tl.arange(0, LANES // ROW), tl.arange(0, ROW)
     lane = row[:, None] * ROW + column[None, :]
-    kept = snapshot + program.to(tl.int64) * BLOCK
+    kept = snapshot + (skipped + program).to(tl.int64) * BLOCK
     old = tl.load(kept.to(tl.pointer_type(tl.uint32)) + lane)
     entry = entries + ENTRY_FIELDS * tl.load(owners + block)
     address, new = _read_source(entry, stage, stage_first, block, lane)
@@ -107,7 +124,7 @@ def encode(entries, owners, stage, stage_first, snapshot, sums, out, first, coun
     payload = out.to(tl.pointer_type(tl.int32))
     tl.store(payload + 2 * (earlier + program), start)
     tl.store(payload + 2 * (earlier + program) + 1, tl.where(fits, count, 0))
-    rounds = tl.where(fits, tl.max(counts), 0)
+    rounds = tl.where(fits | (keep != 0), tl.max(counts), 0)
     at = 2 * (earlier + tl.num_programs(0) + later) + start + tl.cumsum(counts, 0) - counts
     new_words, old_words = address.to(tl.pointer_type(tl.uint16)), kept.to(tl.pointer_type(tl.uint16))
     exponents, faults = tl.load(entry + 3).to(tl.uint32), tl.zeros_like(masks)
@@ -117,7 +134,7 @@ def encode(entries, owners, stage, stage_first, snapshot, sums, out, first, coun
         word = row * (2 * ROW) + (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
         value = tl.load(new_words + word, mask=live, other=0)
         before = tl.load(old_words + word, mask=tl.where(live, xor, 0) != 0, other=0)
-        tl.store(payload + at, (word << 16) | (value ^ before).to(tl.int32), mask=live)
+        tl.store(payload + at, (word << 16) | (value ^ before).to(tl.int32), mask=live & fits)
         tl.store(old_words + word, value, mask=live)
         faults |= _not_finite(value.to(tl.uint32) << ((word & 1) * 16).to(tl.uint32), exponents)
         masks ^= lowest
@@ -187,6 +204,37 @@ def measure(regions, items, first_item, sums, DIMS: tl.constexpr, UNIT: tl.const
     _store_sum(sums + tl.load(region + 3) + block, values.to(tl.uint64) * _lane_keys(index * UNIT // 4), block)
 
 
+@triton.jit
+def _write_changes(
+    region,
+    offset,
+    payload,
+    number,
+    blocks,
+    changes,
+    xor,
+    DIMS: tl.constexpr,
+    UNIT: tl.constexpr,
+    INDEX: tl.constexpr,
+    BATCH: tl.constexpr,
+):
+    """Those of the frame's block `number`."""
+    header = payload.to(tl.pointer_type(tl.int32))
+    # The header comes from a peer, so its range is clamped to the payload, and each place to the block.
+    at = tl.minimum(tl.maximum(tl.load(header + 2 * number), 0), changes)
+    end = at + tl.minimum(tl.load(header + 2 * number + 1), tl.minimum(changes - at, WORDS))
+    while at < end:
+        index = at + tl.arange(0, BATCH)
+        change = tl.load(header + 2 * blocks + index, mask=index < end, other=0)
+        word = (change >> 16) & (WORDS - 1)
+        for half in tl.static_range(2 // UNIT):
+            pointers, inside = _strided(region, offset, word * (2 // UNIT) + half, DIMS, UNIT, INDEX)
+            inside &= index < end
+            before = tl.load(pointers, mask=tl.where(inside, xor, 0) != 0, other=0)
+            tl.store(pointers, (change >> (8 * half)).to(before.dtype) ^ before, mask=inside)
+        at += BATCH
+
+
 @triton.jit(do_not_specialize=["first_item", "first", "blocks", "changes", "xor"])
 def write_delta(
     regions,
@@ -203,17 +251,15 @@ def write_delta(
     BATCH: tl.constexpr,
 ):
     region, block, offset = _read_item(regions, items, first_item, DIMS)
-    header = payload.to(tl.pointer_type(tl.int32))
-    # The header comes from a peer, so its range is clamped to the payload, and each place to the block.
-    at = tl.minimum(tl.maximum(tl.load(header + 2 * (block - first)), 0), changes)
-    end = at + tl.minimum(tl.load(header + 2 * (block - first) + 1), tl.minimum(changes - at, WORDS))
-    while at < end:
-        index = at + tl.arange(0, BATCH)
-        change = tl.load(header + 2 * blocks + index, mask=index < end, other=0)
-        word = (change >> 16) & (WORDS - 1)
-        for half in tl.static_range(2 // UNIT):
-            pointers, inside = _strided(region, offset, word * (2 // UNIT) + half, DIMS, UNIT, INDEX)
-            inside &= index < end
-            before = tl.load(pointers, mask=tl.where(inside, xor, 0) != 0, other=0)
-            tl.store(pointers, (change >> (8 * half)).to(before.dtype) ^ before, mask=inside)
-        at += BATCH
+    _write_changes(region, offset, payload, block - first, blocks, changes, xor, DIMS, UNIT, INDEX, BATCH)
+
+
+@triton.jit(do_not_specialize=["first_item", "first", "blocks", "changes", "xor"])
+def write_and_measure(regions, items, first_item, payload, first, blocks, changes, xor, sums, BATCH: tl.constexpr):
+    """`write_delta` and `measure` for aligned runs, so that the lines with a change are fetched once and not twice."""
+    region, block, offset = _read_item(regions, items, first_item, 0)
+    pointers, inside = _linear(region, offset, tl.arange(0, LANES))
+    _write_changes(region, offset, payload, block - first, blocks, changes, xor, 0, 2, tl.int64, BATCH)
+    tl.debug_barrier()  # each thread reads words that others have written
+    values = tl.load(pointers, mask=inside, other=0)
+    _store_sum(sums + tl.load(region + 3) + block, values.to(tl.uint64) * _lane_keys(tl.arange(0, LANES)), block)

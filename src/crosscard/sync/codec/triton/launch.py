@@ -4,7 +4,7 @@ A program always covers one block, so more warps leave each thread less of it to
 warps that its compiler spills no register: tests/intel checks that, and docs/intel.md has the figures.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -29,6 +29,8 @@ class Settings(NamedTuple):
     wide_changes: int
     wide_registers: bool = False
     """Even the most warps spill on a wide region, unless each thread has twice the usual registers."""
+    write_and_measure: int | None = None
+    """None where its barrier may not order a card's own memory: Intel's compiler has not always had it do so."""
 
     def for_blocks(self, linear: bool, wide: bool) -> Options:
         if linear or not wide:
@@ -43,7 +45,7 @@ class Settings(NamedTuple):
         return {"num_warps": self.wide_changes if divides_wide else self.changes}
 
 
-CUDA = Settings(gather=4, encode=4, linear=4, strided=8, wide=8, changes=1, wide_changes=1)
+CUDA = Settings(gather=4, encode=4, linear=4, strided=8, wide=8, changes=1, wide_changes=1, write_and_measure=4)
 XE2 = Settings(gather=4, encode=8, linear=4, strided=16, wide=32, changes=1, wide_changes=1)
 """Battlemage and Ponte Vecchio, whose registers hold 64 bytes."""
 ALCHEMIST = Settings(gather=8, encode=16, linear=8, strided=32, wide=32, changes=2, wide_changes=4, wide_registers=True)
@@ -58,6 +60,24 @@ def settings_for(where: torch.device) -> Settings:
     settings = ALCHEMIST if min(card.sub_group_sizes) == 8 else XE2
     most = card.max_work_group_size // _WARP  # 16 on some integrated GPUs
     return settings._replace(strided=min(settings.strided, most), wide=min(settings.wide, most))
+
+
+class Launcher:
+    """Launches one variant of a kernel. Triton's search for the variant takes longer than the launch, so it runs once.
+
+    Each call must give every argument, and all must be as the first call's in what Triton specialises on: dtypes,
+    alignment, constants, and whether a number that is not exempt is 1 or a multiple of 16.
+    """
+
+    def __init__(self, kernel: Any, options: Options) -> None:
+        self._kernel, self._options = kernel, options
+        self._compiled: Any = None
+
+    def __call__(self, programs: int, *arguments: object) -> None:
+        if self._compiled is None:  # always, under Triton's interpreter
+            self._compiled = self._kernel[(programs,)](*arguments, **self._options)
+        else:
+            self._compiled[programs, 1, 1](*arguments)
 
 
 def _double_registers() -> str:

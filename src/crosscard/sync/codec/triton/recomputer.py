@@ -11,7 +11,7 @@ from crosscard.sync.codec.recipe import Term
 from crosscard.sync.codec.recomputed import Recomputed
 from crosscard.sync.codec.tensor_bytes import INTEGERS
 from crosscard.sync.codec.triton import products
-from crosscard.sync.codec.triton.launch import Options, settings_for
+from crosscard.sync.codec.triton.launch import Launcher, settings_for
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _ROWS, _COLUMNS = products.ROWS.value, products.COLUMNS.value
@@ -48,11 +48,10 @@ class Recomputer:
 
     def __init__(self, baseline: Recomputed) -> None:
         self._baseline, self._image = baseline, baseline.image
-        self._options = settings_for(baseline.device.where).for_products()
         backends: Any = torch.backends
         precision = backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision
         # Each trial is over before the buffers take their memory.
-        self._fused = {index for index in baseline.recipes if self._fuses(index, precision)}
+        self._fused = {index: self._launcher(index, precision) for index in baseline.recipes}
         self.old, self.new = baseline.buffer(), baseline.buffer()
         self._typed = {dtype: (self.old.view(dtype), self.new.view(dtype)) for dtype in _FLOATS}
         self._in_old = self._in_new = -1
@@ -70,8 +69,8 @@ class Recomputer:
         if index == self._in_new and (index == self._in_old or not old_too):
             return
         old, new = self._baseline.recipes[index]
-        if index in self._fused:
-            _launch(self._options, new.base, old.terms[0], new.terms[0], *self._typed[self._image.entries[index].dtype])
+        if launcher := self._fused[index]:
+            _launch(launcher, new.base, old.terms[0], new.terms[0], *self._typed[self._image.entries[index].dtype])
             self._baseline.pad(self.old, index)
             self._baseline.pad(self.new, index)
             self._in_old = index
@@ -86,15 +85,19 @@ class Recomputer:
         """The encoder has written changes there which it did not send."""
         self._in_old = -1
 
-    def _fuses(self, index: int, precision: tuple[str, str]) -> bool:
+    def _launcher(self, index: int, precision: tuple[str, str]) -> Launcher | None:
+        """The kernel for this entry, if it can take it."""
         old, new = self._baseline.recipes[index]
         base, out, where = new.base, self._image.entries[index].dtype, self._baseline.device.where
         if not (len(old.terms) == len(new.terms) == 1 and base.dtype in _FLOATS and out in _FLOATS):
-            return False
+            return None
         rank = new.terms[0].right.shape[0]
         usual = _is_usual(old.terms[0], rank, where) and _is_usual(new.terms[0], rank, where)
         usual = usual and base.is_contiguous() and base.device == where and base.numel() < 2**30
-        return usual and kernel_agrees(_Kind(where, base.shape, rank, base.dtype, out, precision))
+        kind = _Kind(where, base.shape, rank, base.dtype, out, precision)
+        pointers = base, *old.terms[0][:2], *new.terms[0][:2]
+        aligned = tuple(not each.data_ptr() % 16 for each in pointers)
+        return _kept_launcher(kind, aligned) if usual and kernel_agrees(kind) else None
 
 
 def _is_usual(term: Term, rank: int, where: torch.device) -> bool:
@@ -103,13 +106,22 @@ def _is_usual(term: Term, rank: int, where: torch.device) -> bool:
     return plain and left.dtype == right.dtype == torch.float32 and left.device == where and right.shape[0] == rank
 
 
+def _new_launcher(where: torch.device) -> Launcher:
+    return Launcher(products.add_products, {"enable_fp_fusion": False, **settings_for(where).for_products()})
+
+
+@cache
+def _kept_launcher(kind: _Kind, aligned: tuple[bool, ...]) -> Launcher:
+    """One for each variant that Triton could compile."""
+    return _new_launcher(kind.where)
+
+
 def _launch(
-    options: Options, base: torch.Tensor, old: Term, new: Term, old_out: torch.Tensor, new_out: torch.Tensor
+    launcher: Launcher, base: torch.Tensor, old: Term, new: Term, old_out: torch.Tensor, new_out: torch.Tensor
 ) -> None:
     rows, columns = base.shape
     terms = old_out, old.left, old.right, float(old.scale), new_out, new.left, new.right, float(new.scale)
-    grid = (-(-rows // _ROWS) * -(-columns // _COLUMNS),)
-    products.add_products[grid](base, rows, columns, *terms, new.right.shape[0], enable_fp_fusion=False, **options)
+    launcher(-(-rows // _ROWS) * -(-columns // _COLUMNS), base, rows, columns, *terms, new.right.shape[0])
 
 
 @cache
@@ -144,6 +156,6 @@ def _band_agrees(kind: _Kind, term: Term, product: torch.Tensor) -> bool:
     term.add(base, product, expected)
     expected = expected.to(kind.out)
     results = torch.empty_like(expected), torch.empty_like(expected)
-    _launch(settings_for(kind.where).for_products(), base, term, term, *results)
+    _launch(_new_launcher(kind.where), base, term, term, *results)
     bits = INTEGERS[kind.out.itemsize]
     return all(torch.equal(result.view(bits), expected.view(bits)) for result in results)

@@ -20,14 +20,14 @@ class CardTotals:
         self._first = ends < 0
         self._ends = device.table(np.maximum(ends, 0))
         self._host = device.host_empty(len(bounds), torch.int64)
-        self._done: Event = None
+        self.done: Event = None
 
     def start(self) -> None:
         """Queue the totalling behind the kernels launched so far."""
         self._host.copy_(self.sums.cumsum(0).index_select(0, self._ends), non_blocking=True)
-        self._done = self._device.record_event()
+        self.done = self._device.record_event()
 
     def read(self, wait: Callable[[Event], None]) -> Totals:
         """The total between each bound and the next."""
-        wait(self._done)
+        wait(self.done)
         return np.diff(np.where(self._first, 0, self._host.numpy())).view(np.uint64)

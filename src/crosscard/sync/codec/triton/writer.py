@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ import triton.language as tl
 from crosscard.sync.codec.interface import Writer
 from crosscard.sync.codec.placed import Placed, holding_of, sum_bounds
 from crosscard.sync.codec.triton import kernels
-from crosscard.sync.codec.triton.launch import settings_for
+from crosscard.sync.codec.triton.launch import Launcher, settings_for
 from crosscard.sync.codec.triton.totals import CardTotals
 from crosscard.sync.control.messages import Frame
 from crosscard.sync.device import Device, Event
@@ -45,12 +45,15 @@ class _Table:
     """Regions of one kind, and their blocks in the image's order."""
 
     def __init__(self, kind: _Kind, regions: Sequence[tuple[Placed, int]], device: Device) -> None:
-        shape = {"DIMS": kind.dims, "INDEX": tl.int64 if kind.wide else tl.int32}
-        settings = settings_for(device.where)
-        # The launch options of the kernels that cover whole blocks, and of the one that writes changes.
-        self.whole_blocks = {**shape, "UNIT": kind.unit, **settings.for_blocks(kind.unit == 4, kind.wide)}
-        self.changes = {**shape, "UNIT": min(kind.unit, 2), "BATCH": _BATCH}
-        self.changes |= settings.for_changes(kind.wide and kind.dims > 0)
+        settings, index = settings_for(device.where), tl.int64 if kind.wide else tl.int32
+        whole = settings.for_blocks(kind.unit == 4, kind.wide)
+        self.write_dense, self.measure = Launcher(kernels.write_dense, whole), Launcher(kernels.measure, whole)
+        self.write_delta = Launcher(kernels.write_delta, settings.for_changes(kind.wide and kind.dims > 0))
+        warps = settings.write_and_measure if kind.unit == 4 else None
+        self.write_and_measure = Launcher(kernels.write_and_measure, {"num_warps": warps}) if warps else None
+        # The constants of the kernels that cover whole blocks, and of the one that writes changes.
+        self.whole_blocks = kind.dims, kind.unit, index
+        self.changes = kind.dims, min(kind.unit, 2), index, _BATCH
         rows = []
         for placed, first_sum in regions:
             region = placed.region
@@ -79,26 +82,32 @@ class FusedWriter(Writer):
         self._tables = [_Table(kind, members, device) for kind, members in kinds.items()]
 
     def write(self, frame: Frame, payload: torch.Tensor, measure: bool) -> None:
-        for table, grid, items in self._launches(frame.first, frame.blocks):
+        delta = payload, frame.first, frame.blocks, frame.size // 4 - 2 * frame.blocks, int(frame.kind == "xor")
+        for table, items in self._launches(frame.first, frame.blocks):
             if frame.kind == "dense":
-                kernels.write_dense[grid](*items, payload, frame.first, **table.whole_blocks)
+                table.write_dense(*items, payload, frame.first, *table.whole_blocks)
+            elif frame.size and measure and table.write_and_measure:
+                table.write_and_measure(*items, *delta, self._totals.sums, _BATCH)
+                continue
             elif frame.size:
-                delta = payload, frame.first, frame.blocks, frame.size // 4 - 2 * frame.blocks, int(frame.kind == "xor")
-                kernels.write_delta[grid](*items, *delta, **table.changes)
-        if measure:
-            self.measure(frame.first, frame.blocks)
+                table.write_delta(*items, *delta, *table.changes)
+            if measure:
+                table.measure(*items, self._totals.sums, *table.whole_blocks)
 
     def measure(self, first: int, blocks: int) -> None:
-        for table, grid, items in self._launches(first, blocks):
-            kernels.measure[grid](*items, self._totals.sums, **table.whole_blocks)
+        for table, items in self._launches(first, blocks):
+            table.measure(*items, self._totals.sums, *table.whole_blocks)
 
     def totals(self, wait: Callable[[Event], None]) -> Totals:
         self._totals.start()
         return self._totals.read(wait)
 
-    def _launches(self, first: int, blocks: int) -> Iterator[tuple[_Table, tuple[int], tuple[Any, ...]]]:
+    def _launches(
+        self, first: int, blocks: int
+    ) -> Iterator[tuple[_Table, tuple[int, torch.Tensor, torch.Tensor, int]]]:
+        """Each table that has some of these blocks, with how many items those are and where they are listed."""
         edges = np.array([first, first + blocks], dtype=np.int32)
         for table in self._tables:
             start, stop = table.blocks.searchsorted(edges).tolist()
             if start < stop:
-                yield table, (stop - start,), (table.regions, table.items, start)
+                yield table, (stop - start, table.regions, table.items, start)

@@ -1,0 +1,92 @@
+"""What the encoding kernels need to know of an image, on the card, and what they leave there."""
+
+from collections.abc import Callable
+from functools import cache
+from itertools import repeat
+
+import numpy as np
+import torch
+
+from crosscard.sync.codec.interface import Sink
+from crosscard.sync.codec.triton import kernels
+from crosscard.sync.codec.triton.launch import Launcher, settings_for
+from crosscard.sync.codec.triton.totals import CardTotals
+from crosscard.sync.control.messages import Frame
+from crosscard.sync.device import Device, Event
+from crosscard.sync.format.finite import exponent_bits
+from crosscard.sync.format.frames import SLOT_BLOCKS
+from crosscard.sync.format.image import BLOCK, Image
+
+
+class Counter:
+    """A count of changes that kernels add to, and its way to the host."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self.on_card, self._on_host = device.empty(1, torch.int32), device.host_empty(1, torch.int32)
+        self.fetched: Event = None
+
+    def fetch(self) -> None:
+        """Bring it down once the kernels launched so far have run, without holding up later ones."""
+        with self._device.side_stream(self._device.record_event(), "counts"):
+            self._on_host.copy_(self.on_card, non_blocking=True)
+            self.fetched = self._device.record_event()
+
+    def read(self, wait: Callable[[Event], None]) -> int:
+        wait(self.fetched)
+        return int(self._on_host)
+
+
+@cache
+def _launchers(where: torch.device) -> tuple[Launcher, Launcher]:
+    """Every image shares the trial's, so a stage of another dtype, which the kernels ignore, compiles nothing."""
+    settings = settings_for(where)
+    return Launcher(kernels.encode, {"num_warps": settings.encode}), Launcher(
+        kernels.gather, {"num_warps": settings.gather}
+    )
+
+
+class Tables:
+    """An image's rows for `kernels.gather` and `kernels.encode`, their launchers, and the sums and flags they make."""
+
+    def __init__(self, image: Image, device: Device) -> None:
+        self.image, self.device = image, device
+        self.owners = device.table(np.repeat(np.arange(len(image.entries), dtype=np.int32), np.diff(image.starts)))
+        self.point_at([0] * len(image.entries))
+        self.totals = CardTotals(image.starts, device)
+        self.nothing = device.empty(16)
+        """For an argument that a launch does not use."""
+        self.encode, self._gather = _launchers(device.where)
+        self._on_host = device.host_empty(self.entries.numel(), torch.int64).view(self.entries.shape)
+
+    def point_at(self, addresses: list[int]) -> None:
+        """Where each entry is read by a launch that has no stage."""
+        exponents = [exponent_bits(entry.dtype) for entry in self.image.entries]
+        rows = list(zip(addresses, self.image.starts, self.image.sizes, exponents, repeat(0), strict=False))
+        self.entries = self.device.table(np.array(rows, dtype=np.uint64))
+
+    def send_dense(
+        self, blocks: range, stage: torch.Tensor, stage_first: int, snapshot: torch.Tensor | None, sink: Sink
+    ) -> None:
+        """Ship these blocks whole, and copy them to `snapshot`, which starts with the first."""
+        for first in blocks[::SLOT_BLOCKS]:
+            count, slot = min(SLOT_BLOCKS, blocks.stop - first), sink.acquire()
+            kept = self.nothing if snapshot is None else snapshot[(first - blocks.start) * BLOCK :]
+            source = self.entries, self.owners, stage, stage_first
+            self._gather(count, *source, kept, self.totals.sums, sink.buffers[slot], first, int(snapshot is not None))
+            sink.ship(Frame(slot, "dense", first, count, count * BLOCK), self.device.record_event())
+
+    def clear_flags(self) -> None:
+        with torch.inference_mode():  # in which the table may have been made
+            self.entries[:, -1].zero_()
+
+    def fetch(self, flags: bool) -> None:
+        """Bring down the totals, and if asked the flags, once the kernels launched so far have run."""
+        if flags:
+            self._on_host.copy_(self.entries, non_blocking=True)
+        self.totals.start()
+
+    def flagged(self, wait: Callable[[Event], None]) -> tuple[str, ...]:
+        """The entries in which a value that is not finite had been seen at the last `fetch`."""
+        wait(self.totals.done)
+        return tuple(self.image.entries[index].name for index in self._on_host.numpy()[:, -1].nonzero()[0])
