@@ -103,7 +103,7 @@ class Encoder(ABC):
 
     @abstractmethod
     def totals(self, sink: Sink) -> Totals:
-        """Each entry's checksum."""
+        """Each entry's checksum, once the device has read the last of the weights."""
 
     def objection(self, link: float | None, forced: bool, filled: bool) -> str | None:
         """Why not to look for changes. `link` is the slowest collective's speed, if any receiver uses one."""

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 import torch
 
@@ -19,13 +20,20 @@ class Recomputed(Baseline):
     exact = False
 
     def __init__(
-        self, image: Image, device: Device, recipes: Mapping[int, tuple[Recipe, Recipe]], unchanged: Collection[int]
+        self,
+        image: Image,
+        device: Device,
+        recipes: Mapping[int, tuple[Recipe, Recipe]],
+        unchanged: Collection[int],
+        memo: dict[object, Any] | None = None,
     ) -> None:
         self.image, self.device = image, device
         self.recipes = recipes
         """For each entry that may have changed, in order, its last recipe and its new one. The two have one base."""
         self.unchanged = unchanged
         """The entries that are known to be as they were."""
+        self.memo = {} if memo is None else memo
+        """For what an encoder works out from the recipes. It lasts until one changes, or a tensor of one moves."""
         self._buffer: torch.Tensor | None = None
         self._loaded = -1
 

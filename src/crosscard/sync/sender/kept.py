@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -22,24 +23,34 @@ class KeptRecipes:
         self._factors: list[torch.Tensor] = []
         self._copies: list[torch.Tensor] = []
         self._places: object = None
+        self._steady = False
+        """The version in progress has the last one's recipes, with every tensor in its place."""
+        self._pairing: tuple[dict[int, tuple[Recipe, Recipe]], list[int], dict[object, Any]] | None = None
 
     def baseline(self, recipes: Mapping[int, Recipe], image: Image, device: Device) -> Recomputed:
         """For a version with these `recipes`. It leaves out any entry whose base is not what it was."""
+        stamps = {index: _stamp(recipe.base) for index, recipe in recipes.items()}
+        self._steady = stamps == self._stamps and self._same_factors(recipes)
+        if self._steady and self._pairing:
+            return Recomputed(image, device, *self._pairing)
         pairs, unchanged = {}, []
         for index, new in recipes.items():
-            if self._stamps.get(index) == _stamp(new.base):
+            if self._stamps.get(index) == stamps[index]:
                 old = self.recipes[index]
                 if (old.terms or new.terms) and image.sizes[index]:
                     pairs[index] = old, new
                 else:
                     unchanged.append(index)
-        return Recomputed(image, device, pairs, unchanged)
+        baseline = Recomputed(image, device, pairs, unchanged)
+        self._pairing = (pairs, unchanged, baseline.memo) if self._steady else None
+        return baseline
 
     @torch.no_grad()
     def keep(self, recipes: Mapping[int, Recipe]) -> None:
         """These have been encoded, and are the last version from now on."""
-        self._stamps = {}
-        if recipes != self._given or places(self._factors) != self._places:
+        stamps, steady, self._stamps, self._steady = self._stamps, self._steady, {}, False
+        if not (steady or self._same_factors(recipes)):
+            self._pairing = None
             self._given, self.recipes, self._copies = {}, {}, []  # frees the old copies first
             self._factors = [each for recipe in recipes.values() for term in recipe.terms for each in term[:2]]
             with torch.inference_mode(False):  # a later call may write them outside inference mode
@@ -51,7 +62,10 @@ class KeptRecipes:
             self._given, self._places = recipes, places(self._factors)
         if self._copies:
             torch._foreach_copy_(self._copies, self._factors)
-        self._stamps = {index: _stamp(recipe.base) for index, recipe in recipes.items()}
+        self._stamps = stamps if steady else {index: _stamp(recipe.base) for index, recipe in recipes.items()}
+
+    def _same_factors(self, recipes: Mapping[int, Recipe]) -> bool:
+        return recipes == self._given and places(self._factors) == self._places
 
 
 def _stamp(tensor: torch.Tensor) -> object:

@@ -83,7 +83,8 @@ class Publisher:
             )
         encoded = time.perf_counter()
         stages = {"gather": source.seconds, "encode": encoded - started - source.seconds - self._outlet.seconds["wait"]}
-        self._outlet.wait(self._outlet.device.record_event())
+        if sent.recipes:  # their terms are being copied
+            self._outlet.wait(self._outlet.device.record_event())
         expected, compared = self._encoder.totals(self._outlet), self.image.words - comparison.whole_bytes // 2
         return Captured(source, job, dense_reason, tally, expected, behind, stages, encoded, sent, compared)
 

@@ -98,6 +98,7 @@ class TorchEncoder(Encoder):
         return tally
 
     def totals(self, sink: Sink) -> Totals:
+        sink.wait(self.device.record_event())
         return span_totals(self._sums * self._keys, self.image.starts)
 
     def _estimate_share(self) -> None:

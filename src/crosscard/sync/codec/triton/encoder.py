@@ -185,9 +185,9 @@ class FusedEncoder(Encoder):
     def _end(self, tally: Tally, compared: int, sink: Sink, job: Job) -> Tally:
         if compared * 8 >= self.image.blocks > 0:  # a few small tensors say little of the next version
             self._pace.end(tally.changes, compared)
+        if not self._fetched:  # blocks that found no room have been read again
+            self._fetch(job)
         if job.finite:
-            if not self._fetched:  # a block that found no room was looked at only when it was sent
-                self._fetch(job)
             tally.not_finite = self._tables.flagged(sink.wait)
             self._unflagged = not tally.not_finite
         return tally

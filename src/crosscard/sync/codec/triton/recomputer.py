@@ -50,8 +50,9 @@ class Recomputer:
         self._baseline, self._image = baseline, baseline.image
         backends: Any = torch.backends
         precision = backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision
-        # Each trial is over before the buffers take their memory.
-        self._fused = {index: self._launcher(index, precision) for index in baseline.recipes}
+        if precision not in baseline.memo:  # each trial is over before the buffers take their memory
+            baseline.memo[precision] = {index: self._launcher(index, precision) for index in baseline.recipes}
+        self._fused: dict[int, Launcher | None] = baseline.memo[precision]
         self.old, self.new = baseline.buffer(), baseline.buffer()
         self._typed = {dtype: (self.old.view(dtype), self.new.view(dtype)) for dtype in _FLOATS}
         self._in_old = self._in_new = -1
