@@ -1,11 +1,13 @@
 """Syncs that carry every byte, and could still leave a real server on another policy."""
 
 import copy
+import time
 
 import pytest
 import torch
 
 from crosscard import CrosscardError, MismatchError, VLLMSync
+from crosscard.sync.weights import manifest_of
 from tests.vllm import architectures, models, serving, test_trl
 from tests.vllm.test_routes import assert_same, build, target_of, trained, write  # noqa: F401
 
@@ -96,6 +98,22 @@ def test_a_copied_weight_is_renewed_and_a_replaced_one_followed(server):
         model.model.norm.weight.data[::2] *= 2
         assert sync.send(model).mode == "delta"
         assert sync.check(model) < CLOSE < sync.check(before) / 10
+
+
+def test_a_weight_that_is_replaced_while_a_version_is_staged_is_followed(server):
+    model = trainer(server)
+    weights = model.state_dict()
+
+    def stream():
+        yield from weights.items()
+        time.sleep(0.5)  # in which the idle engine looks at its model, ahead of the pause
+        server.rpc("replace", "model.layers.0.mlp.down_proj.weight")
+
+    with connect(server, checksum=False) as sync:
+        sync.send(model)
+        weights["model.layers.0.mlp.down_proj.weight"][0] *= 2
+        assert sync.send(stream(), manifest_of(weights)).mode == "delta"
+        assert sync.check(model) < CLOSE
 
 
 @pytest.mark.parametrize("name", ["gemma2", "mixtral", "lfm2"])

@@ -88,6 +88,7 @@ PATCHES = {
             "EngineCore.reset_prefix_cache",
             "EngineCore.reset_encoder_cache",
             "EngineCoreProc._handle_client_request",
+            "EngineCoreProc.has_work",
         ),
         "The engine commits a version in one call, and shows its number. Without this, a commit takes five requests.",
         "0.21 to 0.36",

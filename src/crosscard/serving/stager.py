@@ -18,6 +18,7 @@ class Stager:
     """Takes turns at `receiver` with the server's own thread, which alone may touch the model.
 
     `attempt` runs a call and reports its error. `on_pause` hands a request to the server's thread, and does not wait.
+    Nor does `on_stage`, which is called as a version begins to arrive.
     """
 
     def __init__(
@@ -25,8 +26,9 @@ class Stager:
         receiver: Receiver,
         attempt: Callable[[Callable[[], None]], object],
         on_pause: Callable[[PauseRequest], None],
+        on_stage: Callable[[], None],
     ) -> None:
-        self._receiver, self._attempt, self._on_pause = receiver, attempt, on_pause
+        self._receiver, self._attempt, self._on_pause, self._on_stage = receiver, attempt, on_pause, on_stage
         self._turn = threading.Lock()
         self._handed_back = threading.Event()
         self._next: socket.socket | PauseRequest | None = None
@@ -66,4 +68,4 @@ class Stager:
                 poller.poll(1000 * _LOOK_SECONDS)
 
     def _stage(self) -> None:
-        self._next = self._receiver.stage()
+        self._next = self._receiver.stage(self._on_stage)

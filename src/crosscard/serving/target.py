@@ -1,14 +1,14 @@
 """A server worker's model, as something that a receiver writes into."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from fnmatch import fnmatchcase
 from typing import Protocol, cast, runtime_checkable
 
 import torch
 
-from crosscard.errors import MismatchError, UsageError
+from crosscard.errors import CrosscardError, MismatchError, UsageError
 from crosscard.serving.copies import Copies, Lookalikes
 from crosscard.serving.fit import Fit, Parts, fit
 from crosscard.serving.places import Places, live_tensors, plain_name
@@ -58,6 +58,7 @@ class ModelTarget(Target):
     wake_advice = "Wake them"
     eager_advice = "Start it without graphs"
     logger = logging.getLogger("crosscard")
+    follows_moves = True
 
     def __init__(self, model: torch.nn.Module, device: torch.device, loader: Loader) -> None:
         self.device = device
@@ -84,6 +85,7 @@ class ModelTarget(Target):
         self._lookalikes: Lookalikes | None = None
         self._renews = False
         self._checked = False
+        self._undisturbed: Callable[[], bool] | None = None
 
     @property
     def ties(self) -> tuple[tuple[str, str], ...]:
@@ -119,11 +121,18 @@ class ModelTarget(Target):
         return {spec.name: spec.dtype for spec in (*self._fit.specs, *self._fit.unused)}
 
     def check(self) -> None:
-        self._check_writable()
-        if unused := [spec.name for spec in self._fit.unused]:
-            raise MismatchError(f"The server runs no tower for {some(unused)}. Leave those out.")
-        self._follow_moves()
+        undisturbed, self._undisturbed = self._undisturbed, None
+        if not (undisturbed and undisturbed()):
+            self._inspect()
+        self.check_awake()
         self._checked = True
+
+    def check_ahead(self, undisturbed: Callable[[], bool]) -> None:
+        """Do the next `check`'s work before the pause, on the model's thread. It counts while `undisturbed()`."""
+        self._undisturbed = None
+        with suppress(CrosscardError):  # which `check` will raise
+            self._inspect()
+            self._undisturbed = undisturbed
 
     def check_awake(self) -> None:
         """The part of `check` that must come before anything touches the server's memory."""
@@ -186,6 +195,12 @@ class ModelTarget(Target):
         written, layer = self._fit.trace.written, name.rpartition(".")[0]
         preserved = name not in written and any(fnmatchcase(name, each) for each in self.parts.preserved)
         return preserved and any(other.rpartition(".")[0] == layer for other in written)
+
+    def _inspect(self) -> None:
+        self._check_writable()
+        if unused := [spec.name for spec in self._fit.unused]:
+            raise MismatchError(f"The server runs no tower for {some(unused)}. Leave those out.")
+        self._follow_moves()
 
     def _check_writable(self) -> None:
         self.check_awake()

@@ -92,7 +92,7 @@ class WorkerReceiver:
             self.close()
             target.replica = request.replica
             self._receiver, self._request = Receiver(address, target, timeout=request.timeout), request
-            self._stager = Stager(self._receiver, self.attempt, self._pause) if request.stage else None
+            self._stager = Stager(self._receiver, self.attempt, self._pause, self._staging) if request.stage else None
         self._use(self._receiver.prepare)
 
     def receive(self) -> None:
@@ -123,6 +123,9 @@ class WorkerReceiver:
         except BaseException:
             self.close()  # so that the engine never waits for a trainer that has not just asked for it
             raise
+
+    def _staging(self) -> None:
+        """A version has begun to arrive. This runs on the stager's thread, and must not wait."""
 
     def _pause(self, request: PauseRequest) -> None:
         """Have the server's engine commit. Only a worker that can reach it from any thread is ever asked."""

@@ -126,22 +126,24 @@ def overwritten_as_it_goes(sent, order):
 @pytest.mark.parametrize("order", [range(5), [3, 4, 0, 2, 1]])
 @pytest.mark.parametrize("xor", [False, True])
 def test_a_stream_is_never_read_twice_whatever_its_changes_overflow(monkeypatch, order, xor):
-    monkeypatch.setattr(streamer, "delta_capacity", lambda blocks: 700)
+    monkeypatch.setattr(streamer, "delta_capacity", lambda blocks: 2000)
     monkeypatch.setattr(pace, "SLOT_BLOCKS", 1)
     monkeypatch.setattr(pace, "MAX_DELTA_BLOCKS", 3)
+    monkeypatch.setattr(pace, "_CHANGES_A_FRAME", 3500)
     monkeypatch.setattr(fused_encoder, "STAGE_BLOCKS", 4)
     shapes = [(5, 4096), (8,), (3, 1001), (0,), (2, 4096)]
     sent, held = ({str(n): noise(shape, seed=seed + n) for n, shape in enumerate(shapes)} for seed in (0, 9))
     codec = Codec(sent, whole(held), "encoder")
     codec.sync()
-    # Several frames from one list; a list that overflows, though a delta would be cheaper; all changed; none.
-    for share, dense in (0.1, False), (0.37, True), (0.001, False), (1.0, True), (0, False), (0, False):
+    for share, dense in (0.1, False), (0.001, False), (0.37, False), (1.0, True), (0, False), (0, False):
         changed = nudge(sent, share)
         codec.sink.clear()
         job = Job(codec.snapshot, compare=True, xor=xor)
         assert codec.encoder.encode(overwritten_as_it_goes(sent, order), codec.sink, job).changes == changed
         for frame, payload in codec.sink.frames:
             codec.writer.write(frame, payload, measure=True)
+        if xor:  # what overflowed goes as new values
+            assert any(frame.kind == "delta" for frame, _ in codec.sink.frames) == (share == 0.37)
         assert any(frame.kind == "dense" for frame, _ in codec.sink.frames) == dense
         assert_same(sent, held)
         codec.assert_sums_agree()

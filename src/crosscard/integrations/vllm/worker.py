@@ -119,6 +119,10 @@ class VLLMReceiver(WorkerReceiver):
             self._end_update()
             self._start()
 
+    def _staging(self) -> None:
+        if commit.engine_is_here() and not self.takes_adapters:
+            commit.if_idle(lambda undisturbed: self.attempt(partial(self.target.check_ahead, undisturbed)))
+
     def _pause(self, request: PauseRequest) -> None:
         def answer(done: Future[commit.Statuses]) -> None:
             if error := done.exception():

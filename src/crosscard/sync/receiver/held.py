@@ -19,6 +19,8 @@ class HeldTarget(Target):
     They are valid from `check`, which finds each tensor still in its place and holds it there, until `let_go`.
     """
 
+    follows_moves = True
+
     def __init__(self, weights: Held) -> None:
         if not isinstance(weights, torch.nn.Module | Mapping):
             raise UsageError(f"The weights are a {type(weights).__name__}. Pass a Module, or a mapping of tensors.")

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 
 import numpy as np
@@ -65,12 +65,13 @@ class Subscriber:
         if device.is_card:
             kernel_fault(device.where, "receiver")  # compile now, not while a server is paused
 
-    def stage(self, channel: Channel, inlet: Inlet) -> None:
+    def stage(self, channel: Channel, inlet: Inlet, begun: Callable[[], None] = lambda: None) -> None:
         """Keep the version's first frames for `receive`. The target is not called, so it may be in use meanwhile."""
         inlet.seconds = {}
         with self._device.side_stream(None, "staging"):  # never behind the server's own work
             self._area = self._area or StagingArea(self.image, self._device)
             channel.send(Room(self._area.size))
+            begun()
             deque(inlet.frames(channel.next("send the first frame"), self.image.blocks, self._area.place), maxlen=0)
             inlet.wait(self._device.record_event())
         channel.send(Staged())
@@ -104,7 +105,7 @@ class Subscriber:
         # A writer keeps addresses, and a storage that was offloaded and brought back has a new one.
         if routes is not self._routes or self._addresses != list(map(torch.Tensor.data_ptr, self._destinations)):
             self._routes = self._writer = self._holding = None
-            self._destinations = [route.destination for route in routes or ()]
+            self._destinations = [] if self._target.follows_moves else [route.destination for route in routes or ()]
             self._addresses = list(map(torch.Tensor.data_ptr, self._destinations))
             self._take_groups(groups)
             if routes is not None:

@@ -33,6 +33,9 @@ class Target(ABC):
     replica: str | None = None
     """Shared by receivers that each hold a shard of one model. Together they must hold all of every tensor."""
 
+    follows_moves = False
+    """It gives new routes whenever a destination's address changes, so the receiver need not look at each."""
+
     def manifest(self) -> Sequence[TensorSpec] | None:
         """The tensors this target expects, where it knows them. They stand in for a stream's missing manifest."""
         return None

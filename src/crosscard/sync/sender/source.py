@@ -28,6 +28,7 @@ from crosscard.sync.weights import Held, Survey, check_loaded, check_tensor, dev
 T = TypeVar("T")
 
 _LOOK_AHEAD_BYTES = 64 << 20
+_PAIRS = (tuple, list)
 Weights = Held | Iterable[tuple[str, torch.Tensor]]
 
 
@@ -72,7 +73,7 @@ class Source:
             raise
 
     def _gather(self, item: Any) -> Any:
-        if isinstance(item, tuple | list) and len(item) == 2 and is_sharded(item[1]):
+        if isinstance(item, _PAIRS) and len(item) == 2 and is_sharded(item[1]):
             self.sharded = True
             check_loaded(*item)
             return item[0], whole(item[1])
@@ -121,13 +122,14 @@ class Source:
         for item in self._stream():
             self.seconds += time.perf_counter() - asked
             name, tensor = _pair(item)
-            if name not in specs:
+            if (spec := specs.get(name)) is None:
                 raise no_place([name])
             if name in seen:
                 raise MismatchError(f"The name {name!r} appears twice. Give each tensor once.")
             seen.add(name)
-            check_shape(name, tensor.shape, specs[name].shape)
-            for index in image.indices.get(specs[name].tied_to or name, ()):
+            if tensor.shape != spec.shape:
+                check_shape(name, tensor.shape, spec.shape)
+            for index in image.indices.get(spec.tied_to or name, ()):
                 if index in self.absent:
                     if tensor.dtype != image.entries[index].dtype:
                         check_cast(name, tensor.dtype, image.entries[index].dtype)
@@ -175,7 +177,7 @@ def on_every_rank(source: Source, send: Callable[[], T | None]) -> T | Report:
 
 
 def _pair(item: Any) -> tuple[str, torch.Tensor]:
-    if not (isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[0], str)):
+    if not (isinstance(item, _PAIRS) and len(item) == 2 and isinstance(item[0], str)):
         raise UsageError(
             f"The stream gave a {type(item).__name__}, not a (name, tensor) pair. Try `model.named_parameters()`."
         )

@@ -20,7 +20,8 @@ from crosscard.sync.transport.pinning import Unpin, pin
 from crosscard.sync.transport.uploader import Uploader
 
 PATTERN_BYTES = 4 << 20
-_COPY_THREADS = min(8, len(os.sched_getaffinity(0)))
+_COPY_THREADS = min(8, max(1, len(os.sched_getaffinity(0)) // 2 - 1))
+"""Both sides copy, and each polls on one more core. With more threads than cores, frames stall behind one part."""
 _COPY_BYTES = 4 << 20
 _YIELD_SECONDS = 20e-6
 _NEED_UPLOADER = ("xpu",)

@@ -20,6 +20,8 @@ Statuses = list[dict[str, Any]]
 _PENDING = "_crosscard_commit"
 _engine: Any = None
 """This process's, once a trainer has connected."""
+_turns = 0
+"""Grows whenever an engine that had nothing to do might go on to touch the model."""
 
 
 def install() -> None:
@@ -35,12 +37,34 @@ def from_any_thread(mode: str, then: Callable[[Future[Statuses]], None]) -> None
     _engine.input_queue.put_nowait((_Commit, lambda: _Commit(_engine, mode).done.add_done_callback(then)))
 
 
+def if_idle(look: Callable[[Callable[[], bool]], object]) -> None:
+    """From any thread, have the engine's own call `look`, unless it has work. It must raise nothing.
+
+    `look` is given a way to ask, later, whether the engine has done nothing since.
+    """
+
+    def run() -> None:
+        turns = _turns
+        if not _engine.has_work():
+            look(lambda: _turns == turns)
+
+    _engine.input_queue.put_nowait((_Commit, run))
+
+
+def _note_turn() -> None:
+    global _turns
+    _turns += 1
+
+
 def _patch(module: ModuleType) -> None:
     call_workers, handle = module.EngineCore.collective_rpc, module.EngineCoreProc._handle_client_request
 
     @functools.wraps(handle)
     def handle_client_request(core: Any, kind: Any, request: Any) -> Any:
-        return request() if kind is _Commit else handle(core, kind, request)
+        if kind is _Commit:
+            return request()
+        _note_turn()
+        return handle(core, kind, request)
 
     @functools.wraps(call_workers)
     def collective_rpc(core: Any, method: Any, timeout: Any = None, args: Any = (), kwargs: Any = None) -> Any:
@@ -80,6 +104,7 @@ class _Commit:
         if draining is None:
             self._finish(None)
         else:
+            _note_turn()
             # The engine reports a drain just before it sleeps on its queue, and would not notice a resume made there.
             finish = functools.partial(self._finish, draining)
             draining.add_done_callback(lambda _: core.input_queue.put_nowait((_Commit, finish)))
@@ -100,6 +125,7 @@ class _Commit:
                     draining.result()
                 statuses = self._write()
             finally:
+                _note_turn()
                 if self.was_running or (statuses and not _failed(statuses)):
                     core.resume_scheduler()  # which refuses while the weights are incomplete, or memory sleeps
             times = {"pause_seconds": time.perf_counter() - self._started, "drain_seconds": drained - self._started}

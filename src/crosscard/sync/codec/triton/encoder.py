@@ -217,7 +217,18 @@ class FusedEncoder(Encoder):
         else:
             source = tables.entries, tables.owners, span.stage, span.stage_first
             tables.encode(
-                span.blocks, *source, _kept(span, job), tables.totals.sums, out, span.first, *options, 0, 0, 0, 0
+                span.blocks,
+                *source,
+                _kept(span, job),
+                tables.totals.sums,
+                out,
+                span.first,
+                *options,
+                0,
+                0,
+                0,
+                tables.nothing,
+                0,
             )
         counter.fetch()
         self._launches.append(_Launch(span, slot, capacity, counter, compared))
@@ -230,7 +241,9 @@ class FusedEncoder(Encoder):
             source.load(index, old_too=True)
             start, earlier = self.image.starts[index], first - span.first
             arguments = tables.entries, tables.owners, source.new, start, source.old, tables.totals.sums, out, first
-            tables.encode(blocks, *arguments, *options, earlier, span.blocks - earlier - blocks, first - start, 0)
+            tables.encode(
+                blocks, *arguments, *options, earlier, span.blocks - earlier - blocks, first - start, tables.nothing, 0
+            )
             compared += blocks
         return compared
 

@@ -16,6 +16,8 @@ BLOCK_MIX = tl.constexpr(checksum.BLOCK_MIX)
 BLOCK_REMIX = tl.constexpr(checksum.BLOCK_REMIX)
 ROW = tl.constexpr(16)
 """Lanes whose changed words fit one 32-bit mask."""
+MARK, RESEND = tl.constexpr(1), tl.constexpr(2)
+"""The kinds of `marking`."""
 ENTRY_FIELDS = tl.constexpr(5)
 """An entry's row is its address, first block, size, exponent bits, and a flag for a value that is not finite."""
 REGION_FIELDS = tl.constexpr(4)
@@ -80,7 +82,7 @@ def _count_bits(x):
     return ((((x + (x >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["stage_first", "first", "capacity", "xor", "earlier", "later", "skipped", "keep"])
+@triton.jit(do_not_specialize=["stage_first", "first", "capacity", "xor", "earlier", "later", "skipped", "marking"])
 def encode(
     entries,
     owners,
@@ -96,12 +98,14 @@ def encode(
     earlier=0,
     later=0,
     skipped=0,
-    keep=0,
+    marks=None,
+    marking=0,
 ):
-    """Make a delta payload in one pass. A block that finds no room is counted, but not sent, nor kept unless `keep`.
+    """Make a delta payload in one pass. A block that finds no room is counted, but neither sent nor kept.
 
     Several launches can make one frame: it has `earlier` blocks before those of this one, and `later` ones after.
-    `snapshot` starts `skipped` blocks before `first`.
+    `snapshot` starts `skipped` blocks before `first`, and so does `marks`, which has a bit for each word.
+    With any `marking` such a block is kept, and its changes alone are marked. With `RESEND`, marks count as changes.
     """
     program = tl.program_id(0)
     block = first + program
@@ -117,6 +121,9 @@ def encode(
     differs = new ^ old
     bits = tl.minimum(differs & 0xFFFF, 1) | (tl.minimum(differs >> 16, 1) << 1)
     masks = tl.sum(bits << (2 * column[None, :]).to(tl.uint32), 1)
+    if marks is not None:
+        marked = marks.to(tl.pointer_type(tl.uint32)) + (skipped + program) * (LANES // ROW) + row
+        masks |= tl.load(marked, mask=marking == RESEND, other=0)
     counts = _count_bits(masks)
     count = tl.sum(counts)
     start = tl.atomic_add(counter, count, sem="relaxed")
@@ -124,7 +131,9 @@ def encode(
     payload = out.to(tl.pointer_type(tl.int32))
     tl.store(payload + 2 * (earlier + program), start)
     tl.store(payload + 2 * (earlier + program) + 1, tl.where(fits, count, 0))
-    rounds = tl.where(fits | (keep != 0), tl.max(counts), 0)
+    if marks is not None:
+        tl.store(marked, tl.where(fits, 0, masks), mask=marking != 0)
+    rounds = tl.where(fits | (marking != 0), tl.max(counts), 0)
     at = 2 * (earlier + tl.num_programs(0) + later) + start + tl.cumsum(counts, 0) - counts
     new_words, old_words = address.to(tl.pointer_type(tl.uint16)), kept.to(tl.pointer_type(tl.uint16))
     exponents, faults = tl.load(entry + 3).to(tl.uint32), tl.zeros_like(masks)

@@ -65,19 +65,23 @@ def settings_for(where: torch.device) -> Settings:
 class Launcher:
     """Launches one variant of a kernel. Triton's search for the variant takes longer than the launch, so it runs once.
 
-    Each call must give every argument, and all must be as the first call's in what Triton specialises on: dtypes,
-    alignment, constants, and whether a number that is not exempt is 1 or a multiple of 16.
+    It keeps to one card. Each call must give every argument, and all must be as the first call's in what Triton
+    specialises on: dtypes, alignment, constants, and whether a number that is not exempt is 1 or a multiple of 16.
     """
 
     def __init__(self, kernel: Any, options: Options) -> None:
         self._kernel, self._options = kernel, options
-        self._compiled: Any = None
+        self._found: tuple[Any, ...] = ()
 
     def __call__(self, programs: int, *arguments: object) -> None:
-        if self._compiled is None:  # always, under Triton's interpreter
-            self._compiled = self._kernel[(programs,)](*arguments, **self._options)
-        else:
-            self._compiled[programs, 1, 1](*arguments)
+        if self._found:  # as torch.compile launches its kernels; the Nones are for profilers' hooks
+            run, stream_of, card, function, metadata = self._found
+            run(programs, 1, 1, stream_of(card), function, metadata, None, None, None, *arguments)
+        elif kernel := self._kernel[(programs,)](*arguments, **self._options):  # Triton's interpreter gives None
+            from triton.runtime import driver
+
+            stream = driver.active.get_current_stream, driver.active.get_current_device()
+            self._found = kernel.run, *stream, kernel.function, kernel.packed_metadata
 
 
 def _double_registers() -> str:
