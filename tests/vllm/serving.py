@@ -36,6 +36,7 @@ FLAGS = ("--max-model-len", "256", "--enforce-eager", "--logprobs-mode", "proces
 # vLLM's default mode, compiled and with graphs, in little enough memory that several servers share a card.
 CARD_FLAGS = ("--max-model-len", "256", "--max-num-seqs", "8", "--attention-backend", "TRITON_ATTN")
 CARD_FLAGS += ("--kv-cache-memory-bytes", "256M", "--gpu-memory-utilization", "0.1")
+ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}  # the worker is in the engine's, as on one card
 CARD_ENVIRONMENT = {"VLLM_TARGET_DEVICE": None, "OMP_NUM_THREADS": "4"}
 
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))

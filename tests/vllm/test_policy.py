@@ -22,7 +22,7 @@ def server(tmp_path_factory):
     flags = ["--dtype", "float16", "--skip-tokenizer-init", "--worker-extension-cls", "tests.vllm.tamper.Tamper"]
     flags += ["--sleep-preserve-parameter-names", PRESERVED]
     with serving.Served(
-        architectures.save("llama", folder / "model"), folder, *flags, address=folder / "sync"
+        architectures.save("llama", folder / "model"), folder, *flags, address=folder / "sync", **serving.ONE_PROCESS
     ) as server:
         yield server
 

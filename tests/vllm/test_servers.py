@@ -27,7 +27,6 @@ pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 FLAGS = ("--dtype", "bfloat16", "--skip-tokenizer-init")
 EXTENSION = ("--worker-extension-cls", "tests.vllm.probe.ProbedExtension")
 FEW_BLOCKS = ("--block-size", "32", "--num-gpu-blocks-override", "9")
-ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}  # the worker is in the engine's, as on one card
 UNCHECKED = {"delta": True, "check": None}  # on the CPU, any request ends a pipeline
 TOKENS = list(range(3, 35))
 
@@ -44,7 +43,7 @@ def path(folder):
 
 @pytest.fixture(scope="module")
 def servers(path, folder):
-    extended = Served(path, folder, *FLAGS, *EXTENSION, *FEW_BLOCKS, address=folder / "sync", **ONE_PROCESS)
+    extended = Served(path, folder, *FLAGS, *EXTENSION, *FEW_BLOCKS, address=folder / "sync", **serving.ONE_PROCESS)
     pipeline = Served(path, folder, *FLAGS, *BACKEND, *PROBE, "--pipeline-parallel-size", "2", address=folder / "sync")
     servers = [extended.start(), pipeline.start()]
     try:
