@@ -16,6 +16,7 @@ from tests.vllm import models
 from tests.vllm.doomed_trainer import interrupted, manifest
 from tests.vllm.serving import (
     BACKEND,
+    ONE_PROCESS,
     PROBE,
     Served,
     assert_exact_after_ten_deltas,
@@ -43,7 +44,7 @@ def path(folder):
 
 @pytest.fixture(scope="module")
 def servers(path, folder):
-    extended = Served(path, folder, *FLAGS, *EXTENSION, *FEW_BLOCKS, address=folder / "sync", **serving.ONE_PROCESS)
+    extended = Served(path, folder, *FLAGS, *EXTENSION, *FEW_BLOCKS, address=folder / "sync", **ONE_PROCESS)
     pipeline = Served(path, folder, *FLAGS, *BACKEND, *PROBE, "--pipeline-parallel-size", "2", address=folder / "sync")
     servers = [extended.start(), pipeline.start()]
     try:
