@@ -9,7 +9,7 @@ checkpointing, and after each step syncs to a bf16 receiver in host memory, with
     LoRA    a bf16 base, and rank 16 on all linear layers; the merged weights are sent
     QLoRA   the same adapter on a 4-bit base; the adapter is sent
 
-With --vllm the receiver is a compiled vLLM server on the same card, under the same cap, with a KV cache of 1 GiB. It
+With --vllm the receiver is a vLLM server on the same card, under the same cap, with a KV cache of 1 GiB. It
 answers eight requests after each sync. "Server" is the most that its allocator held.
 
 "Training" is the peak before the first sync, and "with syncs" the peak of all. "Sync's own" is the most that a sync
