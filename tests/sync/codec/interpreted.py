@@ -193,6 +193,12 @@ def test_recomputed_deltas(fused_sender, address, dtype):
     test_derived.test_deltas_are_exact_and_only_the_trained_tensor_has_a_snapshot(address, "cpu", dtype)
 
 
+def test_the_choice_of_kernel_lasts_only_while_its_tensors_stay_put(fused_sender, address):
+    test_derived.test_recipes_that_stay_the_same_follow_a_factor_that_is_laid_out_anew_and_a_base_that_is_written(
+        address, "cpu"
+    )
+
+
 def test_a_wrong_recomputation_is_caught(fused_sender, address):
     test_derived.test_the_checksum_catches_a_recomputation_that_is_not_what_was_sent(address, "cpu")
 

@@ -36,6 +36,22 @@ def test_deltas_are_exact_and_only_the_trained_tensor_has_a_snapshot(address, de
         assert len(pair.sender._publisher._history.snapshot.data) == BLOCK
 
 
+def test_recipes_that_stay_the_same_follow_a_factor_that_is_laid_out_anew_and_a_base_that_is_written(address, device):
+    weights = Adapted(device)
+    held, recipes, (left, _) = weights.zeros(), weights.recipes(), weights.factors["q"]
+
+    def transpose():
+        left.data = left.T.contiguous().T
+
+    with Pair(address, held, delta=True) as pair:
+        for change in None, None, None, transpose, None, None, lambda: weights.base["k"].add_(1), None:
+            if change:
+                change()
+            weights.step()
+            assert pair.sync(recipes).repaired == ()
+            assert_same(weights.expected(), held)
+
+
 def test_frozen_tensors_are_not_read_and_are_still_verified(address, device):
     weights = Adapted(device)
     held, embed = weights.zeros(), weights.base["embed"].clone()
