@@ -1,5 +1,6 @@
 """The card's codec on CPU tensors, each half against the reference. `test_kernels` runs this file."""
 
+import weakref
 from random import Random
 
 import numpy as np
@@ -113,6 +114,16 @@ def test_changes_that_overflow_a_frame_follow_in_the_next(monkeypatch, stream):
         assert [frame.kind for frame, _ in codec.sink.frames] == kinds
         assert_same(sent, held)
         codec.assert_sums_agree()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_encoder_does_not_keep_a_snapshot_that_is_dropped(stream):
+    codec = Codec({"w": noise((2, 4096))}, whole({"w": noise((2, 4096), seed=1)}), "encoder")
+    for compare in False, True:
+        codec.sync(stream, compare=compare)
+    snapshot = weakref.ref(codec.snapshot)
+    del codec.snapshot
+    assert snapshot() is None
 
 
 def overwritten_as_it_goes(sent, order):
