@@ -122,9 +122,10 @@ class ModelTarget(Target):
 
     def check(self) -> None:
         undisturbed, self._undisturbed = self._undisturbed, None
-        if not (undisturbed and undisturbed()):
+        if undisturbed and undisturbed():
+            self.check_awake()
+        else:
             self._inspect()
-        self.check_awake()
         self._checked = True
 
     def check_ahead(self, undisturbed: Callable[[], bool]) -> None:

@@ -12,6 +12,8 @@ from torch._C import _from_dlpack, _to_dlpack
 
 Flat = Any
 """A one-dimensional array of bytes: NumPy's on the CPU, and torch's on a card. Both slice alike."""
+UNWRAPPED = (torch.Tensor, torch.nn.Parameter)
+"""The types whose data is at their address. A subclass may keep it elsewhere."""
 
 
 def flat(data: torch.Tensor) -> Flat:
@@ -31,7 +33,7 @@ class _Bytes:
 
 def bytes_of(tensor: torch.Tensor) -> Flat:
     """The memory of a contiguous tensor."""
-    if tensor.is_cpu and type(tensor) in (torch.Tensor, torch.nn.Parameter):  # a subclass may keep its data elsewhere
+    if tensor.is_cpu and type(tensor) in UNWRAPPED:
         return np.asarray(_Bytes(tensor))
     return flat(tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8))
 

@@ -6,6 +6,8 @@ from crosscard.sync.flat import Flat, as_tensor, bytes_of, pad
 from crosscard.sync.format.region import Region
 
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+"""Those that every kernel takes as they are."""
 
 
 def is_plain(tensor: torch.Tensor, dtype: torch.dtype, device: torch.device) -> bool:

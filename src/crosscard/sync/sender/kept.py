@@ -50,7 +50,6 @@ class KeptRecipes:
         """These have been encoded, and are the last version from now on."""
         stamps, steady, self._stamps, self._steady = self._stamps, self._steady, {}, False
         if not (steady or self._same_factors(recipes)):
-            self._pairing = None
             self._given, self.recipes, self._copies = {}, {}, []  # frees the old copies first
             self._factors = [each for recipe in recipes.values() for term in recipe.terms for each in term[:2]]
             with torch.inference_mode(False):  # a later call may write them outside inference mode

@@ -127,8 +127,7 @@ class Source:
             if name in seen:
                 raise MismatchError(f"The name {name!r} appears twice. Give each tensor once.")
             seen.add(name)
-            if tensor.shape != spec.shape:
-                check_shape(name, tensor.shape, spec.shape)
+            check_shape(name, tensor.shape, spec.shape)
             for index in image.indices.get(spec.tied_to or name, ()):
                 if index in self.absent:
                     if tensor.dtype != image.entries[index].dtype:

@@ -9,11 +9,10 @@ import torch
 
 from crosscard.sync.codec.recipe import Term
 from crosscard.sync.codec.recomputed import Recomputed
-from crosscard.sync.codec.tensor_bytes import INTEGERS
+from crosscard.sync.codec.tensor_bytes import FLOATS, INTEGERS
 from crosscard.sync.codec.triton import products
 from crosscard.sync.codec.triton.launch import Launcher, settings_for
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _ROWS, _COLUMNS = products.ROWS.value, products.COLUMNS.value
 _TRIAL_VALUES = 1 << 19
 
@@ -54,7 +53,7 @@ class Recomputer:
             baseline.memo[precision] = {index: self._launcher(index, precision) for index in baseline.recipes}
         self._fused: dict[int, Launcher | None] = baseline.memo[precision]
         self.old, self.new = baseline.buffer(), baseline.buffer()
-        self._typed = {dtype: (self.old.view(dtype), self.new.view(dtype)) for dtype in _FLOATS}
+        self._typed = {dtype: (self.old.view(dtype), self.new.view(dtype)) for dtype in FLOATS}
         self._in_old = self._in_new = -1
 
     def pieces(self, first: int, blocks: int) -> Iterator[Piece]:
@@ -90,7 +89,7 @@ class Recomputer:
         """The kernel for this entry, if it can take it."""
         old, new = self._baseline.recipes[index]
         base, out, where = new.base, self._image.entries[index].dtype, self._baseline.device.where
-        if not (len(old.terms) == len(new.terms) == 1 and base.dtype in _FLOATS and out in _FLOATS):
+        if not (len(old.terms) == len(new.terms) == 1 and base.dtype in FLOATS and out in FLOATS):
             return None
         rank = new.terms[0].right.shape[0]
         usual = _is_usual(old.terms[0], rank, where) and _is_usual(new.terms[0], rank, where)

@@ -13,19 +13,17 @@ import torch
 
 from crosscard.sync.codec.baseline import Baseline
 from crosscard.sync.codec.interface import Job, Sink, Tally
-from crosscard.sync.codec.tensor_bytes import is_plain
+from crosscard.sync.codec.tensor_bytes import FLOATS, is_plain
 from crosscard.sync.codec.triton import kernels
 from crosscard.sync.codec.triton.pace import Pace
 from crosscard.sync.codec.triton.stages import Stages
 from crosscard.sync.codec.triton.tables import Counter, Tables
 from crosscard.sync.control.messages import Frame
 from crosscard.sync.device import reached
-from crosscard.sync.flat import as_tensor
+from crosscard.sync.flat import UNWRAPPED, as_tensor
 from crosscard.sync.format.frames import MAX_DELTA_BLOCKS, delta_capacity, delta_size
 from crosscard.sync.format.image import BLOCK, WORDS
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-_UNWRAPPED = (torch.Tensor, torch.nn.Parameter)  # a subclass may keep its data elsewhere
 _LOOKS_A_BATCH = 3
 _MARK_BYTES = WORDS // 8
 
@@ -71,7 +69,7 @@ class Streamer:
         for index, tensor in entries:
             block = start = starts[index]
             end, dtype = starts[index + 1], specs[index].dtype
-            plain = type(tensor) in _UNWRAPPED and dtype in _FLOATS and is_plain(tensor, dtype, where)
+            plain = type(tensor) in UNWRAPPED and dtype in FLOATS and is_plain(tensor, dtype, where)
             in_place = plain and not (sizes[index] | tensor.data_ptr()) % 16
             while block < end:
                 if batch is None or not block == batch.end < batch.limit:
