@@ -10,6 +10,7 @@ from crosscard.integrations.peft.adapter import Adapter, NotAnAdapter
 from crosscard.integrations.vllm.adapter.layout import places_in
 from crosscard.serving.adapter import A, B
 from crosscard.serving.policy.names import Names
+from crosscard.sync.sender.source import Source
 from tests.lora.adapters import adapted, step
 from tests.vllm import models
 
@@ -36,6 +37,23 @@ def test_b_times_a_is_what_peft_would_merge(path):
         for name in (name.removesuffix(A) for name in sent if name.endswith(A)):
             expected = model.get_base_model().get_submodule(name).get_delta_weight("default")
             torch.testing.assert_close(sent[name + B] @ sent[name + A], expected)
+
+
+def test_the_copy_follows_a_new_scale_and_dtype_and_is_otherwise_surveyed_once(path):
+    model = adapted(path, rank_pattern={"k_proj": 1})
+    adapter, name = adapter_of(model), "model.layers.1.mlp.up_proj"
+    layer, surveys = model.get_base_model().get_submodule(name), []
+    for scale, dtype in [(3.0, torch.float32), (3.0, torch.float32), (0.3, torch.float32), (0.3, torch.float16)]:
+        step(model)
+        layer.scaling["default"] = scale
+        source = Source(adapter.tensors(dtype))
+        source.inspect(None, look_ahead=False)
+        surveys.append(source.survey)
+        assert torch.equal(source.held[name + B], (layer.lora_B["default"].weight * scale).to(dtype))
+        assert {(spec.dtype, spec.tied_to) for spec in source.survey.manifest} == {(dtype, None)}
+    assert surveys[0] is surveys[1] is not surveys[2]
+    with model.disable_adapter():
+        assert not adapter.tensors(torch.float16)[name + B].any()
 
 
 def test_names_are_the_checkpoints_and_a_value_head_may_stay_behind(path):

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
@@ -126,3 +127,11 @@ class Survey:
             if last and same_names and last._places == places(tensors.values()):
                 return last
         return cls(tensors)
+
+
+class Owned(dict[str, torch.Tensor]):
+    """Tensors that crosscard made, and never moves or replaces. So one survey lasts."""
+
+    @cached_property
+    def survey(self) -> Survey:
+        return Survey(self)

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
+from crosscard.integrations.peft.copies import AdapterCopy
 from crosscard.serving.adapter import A, AdapterTensors, B
 from crosscard.serving.policy.scoring import language_model
 from crosscard.serving.policy.served import NOISE_OF_4_BITS, NOISE_OF_8_BITS
-from crosscard.sync.weights import device_of, is_sharded
+from crosscard.sync.weights import is_sharded
 
 NameOf = Callable[[str], str | None]
 """From a parameter's name in the base model to the name that it is sent under, or None if it stays behind."""
@@ -68,11 +69,8 @@ class Adapter:
         if not self._adapted:
             raise NotAnAdapter("no layer has an active adapter")
         self._choices = deepcopy(list(map(_read_choice, self._layers)))
-        self._sources = list(self._a.values()), list(self._b.values())
         self.sharded = any(map(is_sharded, (*self._a.values(), *self._b.values())))
-        self._copies = AdapterTensors()
-        self._destinations: tuple[list[torch.Tensor], ...] = ()
-        self._made_for: object = None
+        self._copy: AdapterCopy | None = None
 
     def is_current(self) -> bool:
         """Whether the model still has these layers and weights, with the same adapter active and the base frozen."""
@@ -87,21 +85,13 @@ class Adapter:
     @torch.no_grad()
     def tensors(self, dtype: torch.dtype) -> AdapterTensors:
         """The adapter as it is now. B is scaled before it is rounded to `dtype`."""
-        a, b = self._sources
         scales = [0.0 if layer.disable_adapters else float(layer.scaling[name]) for layer, name in self._adapted]
         if self.sharded:  # the sender gathers and casts them, one at a time
-            return AdapterTensors(self._a | dict(zip(self._b, map(torch.mul, b, scales), strict=True)))
-        if self._made_for != (dtype, device := device_of(a)):
-            with torch.inference_mode(False):
-                sources = self._a | self._b
-                self._copies = AdapterTensors(
-                    {name: torch.empty(each.shape, dtype=dtype, device=device) for name, each in sources.items()}
-                )
-            self._destinations = tuple([self._copies[name] for name in half] for half in (self._a, self._b))
-            self._made_for = dtype, device
-        torch._foreach_copy_(self._destinations[0], a)
-        torch._foreach_copy_(self._destinations[1], torch._foreach_mul(b, scales))
-        return self._copies
+            return AdapterTensors(self._a | dict(zip(self._b, map(torch.mul, self._b.values(), scales), strict=True)))
+        if self._copy is None or not self._copy.suits(scales, dtype):
+            self._copy = None  # frees the old one first
+            self._copy = AdapterCopy(self._a, self._b, scales, dtype)
+        return self._copy.refreshed()
 
     def _reshard(self) -> None:
         """A forward pass can leave FSDP2's gathered copies in the parameters' place."""
