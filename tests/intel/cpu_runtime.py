@@ -48,7 +48,8 @@ class Runtime:
             passed = [(kind, value) for kind, value in typed if kind != "constexpr"]
             for at, (kind, value) in enumerate(passed):
                 if kind.startswith("*"):
-                    self._call("clSetKernelArgSVMPointer", kernel, at, c_void_p(value.data_ptr()))
+                    address = value if isinstance(value, int) else value.data_ptr()  # as Intel's launcher takes them
+                    self._call("clSetKernelArgSVMPointer", kernel, at, c_void_p(address))
                 else:
                     scalar = _SCALARS[kind](value)
                     self._call("clSetKernelArg", kernel, at, c_size_t(ctypes.sizeof(scalar)), byref(scalar))

@@ -4,6 +4,7 @@ A program always covers one block, so more warps leave each thread less of it to
 warps that its compiler spills no register: tests/intel checks that, and docs/intel.md has the figures.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -82,6 +83,11 @@ class Launcher:
 
             stream = driver.active.get_current_stream, driver.active.get_current_device()
             self._found = kernel.run, *stream, kernel.function, kernel.packed_metadata
+
+    @property
+    def pointer(self) -> Callable[[torch.Tensor], object]:
+        """Gives a tensor's argument. After the first call that is its address, so the driver is not asked about it."""
+        return torch.Tensor.data_ptr if self._found else lambda tensor: tensor
 
 
 def _double_registers() -> str:

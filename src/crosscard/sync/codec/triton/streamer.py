@@ -63,7 +63,8 @@ class Streamer:
         """Launch for each tensor. This loop sets the pace of a stream, so it looks up and builds little."""
         tables, stages, room, capacity = self._tables, self._stages, self._room, self._capacity
         starts, sizes, specs, where = tables.image.starts, tables.image.sizes, tables.image.entries, tables.device.where
-        launch, rows, owners, sums = tables.encode, tables.entries, tables.owners, tables.totals.sums
+        launch, pointer = tables.encode, tables.encode.pointer
+        rows, owners, sums = map(pointer, (tables.entries, tables.owners, tables.totals.sums))
         xor, mark, stage = int(self._job.xor), kernels.MARK.value, stages.buffers[0]
         batch, until_look = None, 0
         for index, tensor in entries:
@@ -74,14 +75,16 @@ class Streamer:
             while block < end:
                 if batch is None or not block == batch.end < batch.limit:
                     batch = self._begin(batch, block, baseline)
+                    memory = batch.snapshot, batch.listed, batch.counter.on_card, batch.marks
+                    snapshot, listed, counter, marks = map(pointer, memory)
                 blocks, earlier = (end if end < batch.limit else batch.limit) - block, block - batch.first
                 if not in_place:
                     blocks = min(blocks, len(stage) // BLOCK)
                     stages.copy(index, tensor, 0, (block - start) * BLOCK, blocks)
                 launch(
-                    blocks, rows, owners, tensor if in_place else stage, start if in_place else block,
-                    batch.snapshot, sums, batch.listed, block, batch.counter.on_card, capacity, xor,
-                    earlier, room - earlier - blocks, earlier, batch.marks, mark,
+                    blocks, rows, owners, pointer(tensor if in_place else stage), start if in_place else block,
+                    snapshot, sums, listed, block, counter, capacity, xor,
+                    earlier, room - earlier - blocks, earlier, marks, mark,
                 )  # fmt: skip
                 batch.end = block = block + blocks
                 until_look -= blocks
