@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -126,3 +127,19 @@ def test_a_sync_larger_than_the_ring(address, card, monkeypatch, transport):
         assert pair.sync(sent).repaired == ()
     assert_same(sent, held)
     assert card.log.count((SLOT_BYTES, "direct")) == sent["w"].nbytes // SLOT_BYTES
+
+
+def test_through_buffers_the_ring_is_free_at_once_and_a_buffer_when_its_upload_ends(card, monkeypatch):
+    monkeypatch.setenv("CROSSCARD_PIN", "0")
+    monkeypatch.setattr(card, "host_empty", lambda size: torch.zeros(size, dtype=torch.uint8))
+    ended = threading.Event()
+    monkeypatch.setattr(card, "record_event", lambda: SimpleNamespace(query=ended.is_set))
+    uploads = bridge_to(card, timeout=0.5)
+    uploads.fetch(0, 100)
+    assert uploads.ring_is_read(uploads.upload(0, 100, None)) is None
+    uploads.fetch(1, 100)
+    with pytest.raises(DeadlineError):
+        uploads.fetch(0, 100)
+    ended.set()
+    uploads.fetch(0, 100)
+    uploads.close()

@@ -80,7 +80,7 @@ class Inlet:
                 self._add("upload", self._busy_since)
             yield frame, payload if kept is None else kept
             self._consumed[frame.slot] = self._device.record_event()
-            self._uploads.append((frame.slot, uploaded))
+            self._uploads.append((frame.slot, self._bridge.ring_is_read(uploaded)))
         self._channel.waiter.until(self._release, f"uploads to {self._device.where}")
 
     def wait(self, event: Event) -> None:

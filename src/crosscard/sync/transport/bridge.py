@@ -51,6 +51,7 @@ class Bridge:
         self._uploader: Uploader | None = None
         self._unpin: Callable[[], object] = lambda: None
         self._downloads: dict[int, tuple[Event, int]] = {}
+        self._uploads: dict[int, Event] = {}
         self._copies: dict[int, list[Future[None]]] = {}
         self.path = "host"
         if device.is_card:
@@ -91,13 +92,15 @@ class Bridge:
             upload = self._uploader.start(self.buffers[slot][:size], self.host[slot][:size], after)
             upload.add_done_callback(lambda _: self)  # a stuck upload keeps this alive, and so the ring pinned
             self._copies[slot] = [upload]
+        if self._threads:  # the slot was handed back before its last upload had left the pinned buffer
+            self._wait(lambda: reached(self._uploads.get(slot)))
         self._start_copy(slot, size, self._landing, self.host)
 
     def fetched(self, slot: int) -> bool:
         return self._copied(slot)
 
     def upload(self, slot: int, size: int, after: Event, into: torch.Tensor | None = None) -> Event:
-        """Start copying a slot to the card, after its `fetch`. The slot is free for reuse once the event is reached.
+        """Start copying a slot to the card, after its `fetch`. The card has it once the event is reached.
 
         The copy goes to `into`, or else to the slot's buffer. With no event there was no copy, and the buffer has it.
         """
@@ -109,7 +112,12 @@ class Bridge:
         with self._device.side_stream(after):
             destination = self.buffers[slot][:size] if into is None else into
             destination.copy_(self._landing[slot][:size], non_blocking=True)
-            return self._device.record_event()
+            self._uploads[slot] = self._device.record_event()
+        return self._uploads[slot]
+
+    def ring_is_read(self, uploaded: Event) -> Event:
+        """When a slot that is being uploaded can be filled again. Through buffers, its `fetch` has emptied it."""
+        return None if self._threads else uploaded
 
     def try_download(self) -> float:
         """Bring the pattern from the device into slot 0, and return the speed in bytes a second."""
