@@ -20,8 +20,9 @@ from crosscard.sync.transport.pinning import Unpin, pin
 from crosscard.sync.transport.uploader import Uploader
 
 PATTERN_BYTES = 4 << 20
-_COPY_THREADS = min(8, max(1, len(os.sched_getaffinity(0)) // 2 - 1))
-"""Both sides copy, and each polls on one more core. With more threads than cores, frames stall behind one part."""
+_COPY_THREADS = min(5, max(1, len(os.sched_getaffinity(0)) // 2 - 1))
+"""Both sides copy, and each polls on one more core. With more threads than cores, frames stall behind one part.
+More than five were slower even with cores to spare."""
 _COPY_BYTES = 4 << 20
 _YIELD_SECONDS = 20e-6
 _NEED_UPLOADER = ("xpu",)
@@ -187,7 +188,9 @@ class Bridge:
             for copy in self._copies.pop(slot, ()):
                 copy.result()  # raises what the copy raised
             return True
-        time.sleep(_YIELD_SECONDS)  # the caller polls, and would otherwise keep the GIL from the copying threads
+        # The caller polls every slot, and would otherwise keep the GIL from the copying threads.
+        if slot == next(iter(self._copies)):
+            time.sleep(_YIELD_SECONDS)
         return False
 
     def _wait(self, done: Callable[[], bool]) -> None:
