@@ -121,6 +121,8 @@ class Survey:
 
     @classmethod
     def of(cls, tensors: Mapping[str, torch.Tensor], last: "Survey | None") -> "Survey":
+        if isinstance(tensors, Owned):
+            return tensors.survey
         # A new value that is no plain tensor fails the comparison, and gets its error from the new survey.
         with contextlib.suppress(TypeError, RuntimeError):
             same_names = last is not None and not last._offloaded and last._names == list(tensors)

@@ -23,7 +23,7 @@ from crosscard.sync.format.manifest import (
 from crosscard.sync.report import Report
 from crosscard.sync.sender.derived import DerivedWeights
 from crosscard.sync.sender.sharded import broadcast_outcome, is_other_rank, receive_outcome, whole
-from crosscard.sync.weights import Held, Owned, Survey, check_loaded, check_tensor, device_of, is_sharded, tensors_of
+from crosscard.sync.weights import Held, Survey, check_loaded, check_tensor, device_of, is_sharded, tensors_of
 
 T = TypeVar("T")
 
@@ -85,8 +85,7 @@ class Source:
         With `look_ahead`, look past a few plain tensors, such as buffers, to see whether a stream is sharded.
         """
         if self.held is not None:
-            tensors = self.held if self.derived is None else self.derived.likenesses
-            self.survey = tensors.survey if isinstance(tensors, Owned) else Survey.of(tensors, last)
+            self.survey = Survey.of(self.held if self.derived is None else self.derived.likenesses, last)
             self.device, self.sharded = self.survey.device, self.survey.sharded
             self.survey.check_loaded()
             if self.derived is not None:
