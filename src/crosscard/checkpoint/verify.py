@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 
 import torch
 
@@ -12,7 +11,7 @@ from crosscard.checkpoint.push import Tensors, Track
 from crosscard.errors import MismatchError
 from crosscard.integrations.peft.adapter import Adapter, NotAnAdapter
 from crosscard.integrations.vllm.server import VLLMControl
-from crosscard.serving.readback import Digest, Reading, digest
+from crosscard.serving.readback import Reading, outcome
 from crosscard.sync.format.manifest import TensorSpec, parse_dtype
 from crosscard.sync.weights import manifest_of
 
@@ -93,24 +92,5 @@ def compare(tensors: Iterable[tuple[str, torch.Tensor]], readings: Iterable[Read
         held[reading.name].append(reading)
     found = Comparison()
     for name, tensor in tensors:
-        getattr(found, _outcome(tensor, held[name]) if tensor.numel() else "equal").append(name)
+        getattr(found, outcome(tensor, held[name]) if tensor.numel() else "equal").append(name)
     return found
-
-
-def _outcome(tensor: torch.Tensor, readings: Sequence[Reading]) -> str:
-    whole = tensor.contiguous()
-
-    @cache  # workers may hold copies of one region
-    def expected(dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Digest:
-        return digest(whole.as_strided(shape, strides, whole.storage_offset() + offset), parse_dtype(dtype))
-
-    if any(each.of_shape not in (None, tensor.shape) for each in readings):
-        return "different"
-    outcome = "equal" if readings else "absent"
-    for each in readings:
-        own = each.digest and expected(each.dtype, each.shape, each.strides, each.offset)
-        if own and each.digest and own.unordered != each.digest.unordered:
-            return "different"
-        if own is None or own != each.digest:
-            outcome = "unreadable"
-    return outcome

@@ -58,8 +58,12 @@ def fit(
     parts: Parts,
     as_created: Callable[[], AbstractContextManager[None]],
     holds_last_shard: bool,
+    whole: bool = True,
 ) -> Fit:
-    """Trace the model's loader over `manifest`, and refuse by name whatever does not fit."""
+    """Trace the model's loader over `manifest`, and refuse by name whatever does not fit.
+
+    Unless it is to be `whole`, the manifest may leave layers out.
+    """
 
     heads = _missing_heads(model, manifest)
 
@@ -79,7 +83,8 @@ def fit(
         preserved = {id(live[name]) for name in live if any(fnmatchcase(name, each) for each in parts.preserved)}
         idle = [tower for tower in parts.towers if not any(_within(name, tower) for name in trace.written)]
         left = {name for name in live if id(live[name]) in preserved or any(_within(name, each) for each in idle)}
-        _refuse_unfed(trace, live, left)
+        if whole:
+            _refuse_unfed(trace, live, left)
         if holds_last_shard:
             _refuse_oversized(model, trace, manifest)
         trace.copies += _tied_copies(trace, manifest, live)

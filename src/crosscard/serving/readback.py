@@ -1,6 +1,7 @@
 """Reads a server's live weights as checksums, to compare them with a checkpoint's. It writes nothing."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 
 import msgspec
 import numpy as np
@@ -11,6 +12,7 @@ from crosscard.serving.places import live_tensors, same_layout
 from crosscard.sync.flat import flat
 from crosscard.sync.format.checksum import block_keys, block_sums
 from crosscard.sync.format.image import BLOCK
+from crosscard.sync.format.manifest import parse_dtype
 
 _PIECE_BYTES = 4 << 20
 
@@ -48,6 +50,26 @@ def read_back(model: torch.nn.Module, fit: Fit) -> list[Reading]:
         elif all(source.shape):
             readings.append(Reading(name, str(held.dtype), *source, digest(destination.within(held), held.dtype)))
     return readings
+
+
+def outcome(tensor: torch.Tensor, readings: Sequence[Reading]) -> str:
+    """Whether the workers' `readings` of `tensor` are equal, different, absent or unreadable."""
+    whole = tensor.contiguous()
+
+    @cache  # workers may hold copies of one region
+    def expected(dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Digest:
+        return digest(whole.as_strided(shape, strides, whole.storage_offset() + offset), parse_dtype(dtype))
+
+    if any(each.of_shape not in (None, tensor.shape) for each in readings):
+        return "different"
+    found = "equal" if readings else "absent"
+    for each in readings:
+        own = each.digest and expected(each.dtype, each.shape, each.strides, each.offset)
+        if own and each.digest and own.unordered != each.digest.unordered:
+            return "different"
+        if own is None or own != each.digest:
+            found = "unreadable"
+    return found
 
 
 def digest(values: torch.Tensor, dtype: torch.dtype) -> Digest:

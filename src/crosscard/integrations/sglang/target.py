@@ -9,8 +9,6 @@ import torch
 from sglang.srt.runtime_context import get_exec, get_parallel
 
 from crosscard.errors import MismatchError, UsageError
-from crosscard.serving.policy.served import NOISE_OF_4_BITS, NOISE_OF_8_BITS, ServedModel
-from crosscard.serving.policy.settings import settings_of
 from crosscard.serving.target import ModelTarget
 from crosscard.serving.trace import attributes_kept
 
@@ -38,23 +36,8 @@ class SGLangTarget(ModelTarget):
             )
         device = torch.device("cpu") if runner.device == "cpu" else torch.device(runner.device, runner.gpu_id)
         super().__init__(runner.model, device, SessionLoader(runner))
-        self._runner = runner
         graphs = (getattr(runner, f"{phase}_cuda_graph_runner", None) for phase in ("prefill", "decode"))
         self.has_graphs = any(each not in (None, runner.eager_runner) for each in graphs)
-
-    def describe(self) -> ServedModel:
-        config, cache = self._runner.model_config, self._runner.kv_cache_dtype
-        noise = float(torch.finfo(config.dtype).eps / 2)
-        if cache.itemsize == 1:
-            noise = NOISE_OF_4_BITS if "float4" in str(cache) else NOISE_OF_8_BITS
-        return ServedModel(
-            settings=settings_of(config.hf_text_config),
-            noise=noise,
-            tied=self.ties_output_layer(bool(getattr(config.hf_text_config, "tie_word_embeddings", False))),
-            ties=self.ties,
-            spare=self.spare,
-            buffers=self.buffers,
-        )
 
 
 class SessionLoader:

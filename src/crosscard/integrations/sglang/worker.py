@@ -10,6 +10,7 @@ from sglang.srt.runtime_context import get_serving
 
 from crosscard.errors import CrosscardError, UsageError
 from crosscard.integrations.sglang.control import Call, Status
+from crosscard.integrations.sglang.served import describe
 from crosscard.integrations.sglang.target import SGLangTarget, logger
 from crosscard.serving.worker import WorkerReceiver
 
@@ -47,8 +48,9 @@ class Rank:
         return PluginWeightUpdateReqOutput(success=True, message=msgspec.json.encode(statuses).decode())
 
     def _status(self, call: Call) -> Status:
+        runner = self._updater.tp_worker.model_runner
         if self._receiver is None:
-            self._target = SGLangTarget(self._updater.tp_worker.model_runner)
+            self._target = SGLangTarget(runner)
             self._receiver = WorkerReceiver(self._target, f"sglang-{get_serving().port}.sock")
         receiver, target, failure = self._receiver, self._target, None
         target.asleep = set(self._updater.offload_tags)
@@ -63,7 +65,7 @@ class Rank:
             torn=target.torn,
             fallback=target.fallback,
             version=receiver.version,
-            model=target.describe() if call.call == "prepare" and failure is None else None,
+            model=describe(runner, target) if call.call == "prepare" and failure is None else None,
             error=failure,
         )
 

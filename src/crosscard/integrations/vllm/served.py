@@ -9,7 +9,8 @@ from crosscard.serving.policy.settings import settings_of
 from crosscard.serving.target import ModelTarget
 
 
-def describe(config: Any, target: ModelTarget) -> ServedModel:
+def describe(worker: Any, target: ModelTarget) -> ServedModel:
+    config = worker.vllm_config
     return ServedModel(
         settings=settings_of(config.model_config.hf_text_config),
         noise=_noise(config),
@@ -20,8 +21,9 @@ def describe(config: Any, target: ModelTarget) -> ServedModel:
     )
 
 
-def describe_base(config: Any) -> ServedModel:
+def describe_base(worker: Any) -> ServedModel:
     """For a trainer that sends an adapter, which the server holds apart even where it ties the layers under it."""
+    config = worker.vllm_config
     return ServedModel(settings=settings_of(config.model_config.hf_text_config), noise=_noise(config))
 
 

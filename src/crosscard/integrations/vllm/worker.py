@@ -92,8 +92,7 @@ class VLLMReceiver(WorkerReceiver):
         if self._refusal:
             raise UsageError(self._refusal)
         super().prepare(fields)
-        config = self._worker.vllm_config
-        self._served = describe_base(config) if self.takes_adapters else describe(config, self.target)
+        self._served = describe_base(self._worker) if self.takes_adapters else describe(self._worker, self.target)
 
     def update(self) -> None:
         """Receive one version as a whole vLLM weight update, so that one request does the work of three."""

@@ -46,6 +46,7 @@ class PolicyGuard:
         """The model behind the weights being sent, where one is known. Whoever sends a stream may set it."""
         self.scores = True
         """Whether the check may run `model`."""
+        self.compares_settings = True
         self.adapter = False
         """Whether an adapter alone is being sent, so that nothing but the check compares the two bases."""
         self.base_noise = 0.0
@@ -182,8 +183,8 @@ class PolicyGuard:
     def _compare(self, model: Any, url: str, served: ServedModel) -> None:
         if served.tied:
             ties.refuse_untied(model)
-        found = settings.differences(settings.settings_of(getattr(model, "config", None)), served.settings)
-        if found and self.mode is not None:
+        found = settings.differences(settings.of_model(model), served.settings)
+        if found and self.mode is not None and self.compares_settings:
             raise MismatchError(
                 printable(f"The server at {url} would compute another policy from these weights: {'; '.join(found)}. ")
                 + "Give both the same config (vLLM takes --hf-overrides), or accept the difference with check=None."

@@ -9,6 +9,11 @@ NOISE_OF_8_BITS = 0.04
 NOISE_OF_4_BITS = 0.12
 
 
+def noise_of(bits: float) -> float:
+    """The relative error of values that are quantised to this width. An 8-bit float keeps only four of its bits."""
+    return max(NOISE_OF_8_BITS, NOISE_OF_4_BITS * 2.0 ** (4 - bits))
+
+
 class ServedModel(msgspec.Struct, frozen=True):
     """Fields may be added, with defaults."""
 

@@ -25,6 +25,11 @@ def text_config(config: Any) -> Any:
     return getattr(config, "text_config", None) or config
 
 
+def of_model(model: Any) -> dict[str, Any]:
+    """The settings of a trainer's language model."""
+    return settings_of(getattr(model, "config", None))
+
+
 def settings_of(config: Any) -> dict[str, Any]:
     """The language model's settings, in the same form for transformers 4 and 5."""
     values = getattr(text_config(config), "__dict__", {})
