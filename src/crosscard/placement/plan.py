@@ -177,6 +177,8 @@ def _add_for_server(
     if role.sglang:
         sglang_server.set_up(role, role.sglang, request, host, syncs, additions)
         return endpoint
+    if request.lora and install is None and host.device == Device.XPU:
+        additions.notes.append(f"if {role.name} runs Intel's vLLM 0.21, give it --enforce-eager; see docs/docker.md")
     if role.vllm is None:
         start = "" if endpoint or not request.trainer else ", and the trainer starts at once (see --server-url)"
         additions.notes.append(f"{role.name} is not a command that crosscard knows, so it gets no flags{start}")
@@ -191,7 +193,9 @@ def _add_for_server(
     if syncs:
         server.enable_sync(role.vllm, install, host.device, additions)
     if request.lora:
-        server.enable_lora(role.name, role.vllm, additions)
+        server.enable_lora(role.name, role.vllm, request.trainer, host.device, additions)
+    if install:
+        server.meet_needs(role.name, role.vllm, install, syncs, environ, additions)
     if request.trainer:
         sampling.add_masks(request.trainer, role.vllm, install, host.device, environ, additions)
     if syncs or additions.env.get(layouts.WORKER_MASKS) or additions.env.get(layouts.OFFSET) not in (None, "0"):

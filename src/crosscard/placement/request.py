@@ -1,8 +1,10 @@
 """What the user asked for, read and checked, with nothing decided yet."""
 
 import itertools
+import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 import msgspec
 
@@ -11,7 +13,7 @@ from crosscard.placement.command import Command, parse_command
 from crosscard.placement.endpoint import HttpEndpoint
 from crosscard.placement.names import Layout, Transport
 from crosscard.placement.sglang_command import SglangCommand, read_sglang_command
-from crosscard.placement.vllm_command import ServerCommand, VllmCommand, read_vllm_command
+from crosscard.placement.vllm_command import ServerCommand, VllmCommand, read_config, read_flags, read_vllm_command
 
 TRAINER = "trainer"
 SERVER = "server"
@@ -29,6 +31,14 @@ class Role(msgspec.Struct, frozen=True):
     @property
     def server(self) -> ServerCommand | None:
         return self.vllm or self.sglang
+
+    def trl_settings(self) -> dict[str, str]:
+        """What a trainer's command gives in TRL's way, as flags or in a YAML file."""
+        flags = read_flags(self.command.argv)
+        if os.path.isfile(flags.get("config", "")):
+            with suppress(UsageError):  # a trainer's file can be in any format
+                flags = read_config(flags["config"]) | flags
+        return flags
 
 
 class Request(msgspec.Struct, frozen=True):

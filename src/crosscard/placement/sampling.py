@@ -4,16 +4,13 @@ TRL needs them to compute importance ratios under top-k, top-p or min-p. They ca
 `--return-sampling-mask`, vLLM refuses every request that is greedy or has no top-k, which is TRL's default.
 """
 
-import os
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 
-from crosscard.errors import UsageError
 from crosscard.placement.names import Device
 from crosscard.placement.request import Role
 from crosscard.placement.server import Additions
-from crosscard.placement.vllm_command import VllmCommand, read_config, read_flags
+from crosscard.placement.vllm_command import VllmCommand
 from crosscard.placement.vllm_install import VllmInstall
 
 _FLAG = "return-sampling-mask"
@@ -43,11 +40,7 @@ def add_masks(
 
 
 def _top_k(trainer: Role) -> int | None:
-    """The top-k that the command gives in TRL's way, as a flag or in a YAML file."""
-    flags = read_flags(trainer.command.argv)
-    if os.path.isfile(flags.get("config", "")):
-        with suppress(UsageError):  # a trainer's file can be in any format
-            flags = read_config(flags["config"]) | flags
+    flags = trainer.trl_settings()
     top_k = flags.get("top-k", "")
     greedy = re.fullmatch(r"0+\.?0*", flags.get("temperature", ""))
     return int(top_k) if re.fullmatch(r"[1-9][0-9]{0,8}", top_k) and not greedy else None

@@ -1,5 +1,6 @@
 """The flags and variables that a server needs for weight sync and for TRL. What the user gave is kept."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 import msgspec
@@ -7,6 +8,7 @@ import msgspec
 from crosscard.cards import Card
 from crosscard.errors import UsageError
 from crosscard.placement.endpoint import LOOPBACK, HttpEndpoint
+from crosscard.placement.intel_builds import NEEDS, Need
 from crosscard.placement.names import Device
 from crosscard.placement.request import Role
 from crosscard.placement.vllm_command import VllmCommand, read_flags
@@ -17,7 +19,8 @@ EXTENSION = "crosscard.integrations.vllm.extension.WorkerExtension"
 BENCH_EXTENSION = "crosscard.bench.vllm.older.WorkerExtension"
 DEFAULT_PORT = 8000
 SGLANG_PORT = 30000
-_MAX_LORA_RANK = 64
+_MAX_LORA_RANK = 64  # vLLM's own is 16
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank takes, besides 1
 
 
 class Additions(msgspec.Struct):
@@ -103,28 +106,84 @@ def _add_receiver(vllm: VllmCommand, install: VllmInstall | None, device: Device
         additions.flags += ["--worker-extension-cls", EXTENSION]
 
 
-def enable_lora(name: str, vllm: VllmCommand, additions: Additions) -> None:
+def enable_lora(name: str, vllm: VllmCommand, trainer: Role | None, device: Device, additions: Additions) -> None:
     if "no-enable-lora" in vllm.flags:
         raise UsageError(f"--lora needs --enable-lora, but {name} has --no-enable-lora. Drop one of the two.")
     if "enable-lora" not in vllm.flags:
         additions.flags.append("--enable-lora")
-    if "max-lora-rank" not in vllm.flags:  # vLLM's own limit is 16
-        additions.flags += ["--max-lora-rank", str(_MAX_LORA_RANK)]
+    if "max-lora-rank" in vllm.flags:
+        return
+    asked = trainer.trl_settings().get("lora-r", "") if trainer else ""
+    if re.fullmatch(r"[0-9]{1,6}", asked):
+        rank = next((rank for rank in _LORA_RANKS if rank >= int(asked)), _LORA_RANKS[-1])
+        additions.notes.append(f"{name} gets --max-lora-rank {rank}, for the trainer's lora_r {asked}")
+    else:
+        rank = _MAX_LORA_RANK
+        if device == Device.XPU:
+            additions.notes.append(
+                f"{name} gets --max-lora-rank {rank}. Intel's kernels compute every rank up to that, so give it a "
+                "lower one if your adapter fits"
+            )
+    additions.flags += ["--max-lora-rank", str(rank)]
 
 
 def choose_dtype(name: str, vllm: VllmCommand, cards: Sequence[Card], additions: Additions) -> None:
     """vLLM refuses bfloat16 on the Arc A770, and would pick it for nearly every checkpoint."""
-    if not any("a770" in card.name.lower() for card in cards):  # vLLM's own test
+    on_a770 = any("a770" in card.name.lower() for card in cards)  # vLLM's own test
+    if on_a770 and vllm.flags.get("dtype") not in ("float", "float32"):
+        _use_float16(name, vllm, "vLLM refuses bfloat16 on an Arc A770", additions)
+
+
+def meet_needs(
+    name: str, vllm: VllmCommand, install: VllmInstall, syncs: bool, environ: Mapping[str, str], additions: Additions
+) -> None:
+    """Add what the installed build needs for this run. Call it once `additions` has any --enable-lora."""
+    adapts = syncs and ("enable-lora" in vllm.flags or "--enable-lora" in additions.flags)
+    sent = {None: True, "adapter": adapts, "weights": syncs}  # an adapter that cannot go alone is merged
+    for need in (NEEDS[each] for each in install.needs):
+        if not sent[need.sent] or (need.quantizations and vllm.flags.get("quantization") not in need.quantizations):
+            continue
+        if need.eager:
+            _run_eagerly(name, vllm, need.why, additions)
+        if need.float16:
+            _use_float16(name, vllm, need.why, additions)
+        _switch_on(name, need, adapts, environ, additions)
+
+
+def _run_eagerly(name: str, vllm: VllmCommand, why: str, additions: Additions) -> None:
+    if vllm.compiling is None:
+        additions.flags.append("--enforce-eager")
+        additions.notes.append(f"{name} gets --enforce-eager, as {why}")
         return
-    dtype = vllm.flags.get("dtype", "auto")
-    if dtype == "bfloat16":
+    compiles, flag = vllm.compiling
+    if compiles:
         raise UsageError(
-            f"{name} has --dtype bfloat16, which vLLM refuses on an Arc A770. Use --dtype float16. The trainer can "
-            "keep its own dtype, as the sync casts."
+            f"{name} has {flag}, but {why}. Give it --enforce-eager instead, or drop --lora and --enable-lora to have "
+            "the adapter merged."
         )
-    if dtype == "auto":
+
+
+def _use_float16(name: str, vllm: VllmCommand, why: str, additions: Additions) -> None:
+    dtype = vllm.flags.get("dtype", "auto")
+    if dtype not in ("auto", "half", "float16"):
+        raise UsageError(
+            f"{name} has --dtype {dtype}, but {why}. Use --dtype float16. The trainer can keep its own dtype, as the "
+            "sync casts."
+        )
+    if dtype == "auto" and "--dtype" not in additions.flags:
         additions.flags += ["--dtype", "float16"]
-        additions.notes.append(f"{name} gets --dtype float16, as vLLM refuses bfloat16 on an Arc A770")
+        additions.notes.append(f"{name} gets --dtype float16, as {why}")
+
+
+def _switch_on(name: str, need: Need, adapts: bool, environ: Mapping[str, str], additions: Additions) -> None:
+    if off := " ".join(f"{each}={environ[each]}" for each in need.switches if environ.get(each, "1") != "1"):
+        # With an adapter, whether it matters depends on the model and on what is sent, which the sync finds out.
+        if not adapts:
+            raise UsageError(f"{name} has {off}, but {need.why}. Set it to 1, or send an adapter alone with --lora.")
+        additions.notes.append(f"keeping {off} for {name}, though {need.why}")
+    if unset := [each for each in need.switches if each not in environ]:
+        additions.env |= dict.fromkeys(unset, "1")
+        additions.notes.append(f"{name} gets {' '.join(f'{each}=1' for each in unset)}, as {need.why}")
 
 
 def require_plugin(name: str, install: VllmInstall | None, environ: Mapping[str, str], additions: Additions) -> None:

@@ -5,6 +5,7 @@ import math
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -32,10 +33,13 @@ _SHORT = {
     "-sc": "speculative-config",
     "-cc": "compilation-config",
     "-dc": "diffusion-config",
+    "-q": "quantization",
+    "-O": "optimization-level",
 }
 # argparse takes any unambiguous prefix, and `--tensor-parallel 2` is common.
 _ABBREVIATED = re.compile(
-    r"(tensor-p|pipeline-p|logprobs-m|max-logp|max-lora-r|weight-t|worker-e|distributed-e|device-i).*"
+    r"(tensor-p|pipeline-p|logprobs-m|max-logp|max-lora-r|weight-t|worker-e|distributed-e|device-i"
+    r"|quant|enforce-e).*"
 )
 _FULL_NAMES = (
     "tensor-parallel-size",
@@ -47,6 +51,8 @@ _FULL_NAMES = (
     "worker-extension-cls",
     "distributed-executor-backend",
     "device-ids",
+    "quantization",
+    "enforce-eager",
 )
 
 
@@ -83,6 +89,21 @@ class VllmCommand(ServerCommand, frozen=True):
     @property
     def uses_ray(self) -> bool:
         return "ray" in (self.flags.get("distributed-executor-backend"), self.flags.get("data-parallel-backend"))
+
+    @property
+    def compiling(self) -> tuple[bool, str] | None:
+        """Whether the command asks for a compiled model, and by which flag. None if it leaves that to vLLM."""
+        eager = next((flag for flag in reversed(self.flags) if flag.removeprefix("no-") == "enforce-eager"), None)
+        if eager == "enforce-eager" and self.flags[eager].lower() != "false":  # TRL's own script takes a value
+            return False, "--enforce-eager"
+        mode = self.flags.get("compilation-config.mode")
+        with suppress(msgspec.MsgspecError):  # which vLLM will report
+            mode = mode or msgspec.json.decode(self.flags.get("compilation-config", "{}"), type=dict).get("mode")
+        if mode is not None:
+            return str(mode).lower() not in ("0", "none"), f"mode {mode} in --compilation-config"
+        if (level := self.flags.get("optimization-level")) is not None:
+            return level != "0", f"-O{level}"
+        return (True, f"--{eager} {self.flags[eager]}".strip()) if eager else None
 
     @property
     def transfer_backend(self) -> str | None:
@@ -137,7 +158,7 @@ def read_flags(words: Sequence[str]) -> dict[str, str]:
 
 def _flags(words: Sequence[str]) -> Iterator[tuple[str, str]]:
     for word, following in zip(words, [*words[1:], ""], strict=False):
-        flag, equals, value = word.partition("=")
+        flag, equals, value = re.sub(r"^-O(?=[0-9])", "-O=", word).partition("=")
         if flag.partition(".")[0] in _SHORT or flag.startswith("--"):
             yield _long_name(flag), value if equals else "" if re.match(r"--|-[a-zA-Z]", following) else following
 

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import msgspec
 
+from crosscard.placement.intel_builds import NEEDS
 from crosscard.placement.vllm_command import is_python
 
 T = TypeVar("T")
@@ -24,20 +25,27 @@ folder = pathlib.Path(importlib.util.find_spec("vllm").submodule_search_location
 nodes = [node for path in folder.glob("config/weight_transfer.py") for node in ast.walk(ast.parse(path.read_bytes()))]
 fields = {ast.unparse(node.target): ast.unparse(node.annotation) for node in nodes if isinstance(node, ast.AnnAssign)}
 entries = [entry for dist in metadata.distributions() for entry in dist.entry_points]
+def has(file, mark):
+    return any(re.search(mark, path.read_text("utf-8", "replace")) for path in folder.glob(file))
 print(json.dumps({
     "version": metadata.version("vllm"),
     "has_transfer_api": bool(re.search(r"\b(str|crosscard)\b", fields.get("backend", ""))),
     "has_plugin": any((entry.group, entry.name) == ("vllm.general_plugins", "crosscard") for entry in entries),
+    "needs": [name for name, (file, mark) in marks.items() if has(file, mark)],
 }))
 """
 
 
 class VllmInstall(msgspec.Struct, frozen=True):
-    """`has_transfer_api`: it takes a plugin's weight-transfer backend. 0.21 has the flag, but only for its own two."""
+    """`has_transfer_api`: it takes a plugin's weight-transfer backend. 0.21 has the flag, but only for its own two.
+
+    `needs` names the rows of `intel_builds.NEEDS` whose code it has.
+    """
 
     version: str
     has_transfer_api: bool
     has_plugin: bool
+    needs: tuple[str, ...] = ()
 
     @property
     def release(self) -> tuple[int, ...]:
@@ -46,7 +54,8 @@ class VllmInstall(msgspec.Struct, frozen=True):
 
 def find_vllm(argv: Sequence[str], program: int, environ: Mapping[str, str], use_runner: bool) -> VllmInstall | None:
     """Ask the interpreter behind `argv[program]`, or return None when it cannot be found or has no vLLM."""
-    return ask_interpreter(argv, program, environ, use_runner, _QUERY, VllmInstall)
+    marks = {name: (need.file, need.mark) for name, need in NEEDS.items()}
+    return ask_interpreter(argv, program, environ, use_runner, f"marks = {marks!r}{_QUERY}", VllmInstall)
 
 
 def ask_interpreter(
