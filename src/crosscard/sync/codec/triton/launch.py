@@ -86,7 +86,10 @@ class Launcher:
 
     @property
     def pointer(self) -> Callable[[torch.Tensor], object]:
-        """Gives a tensor's argument. After the first call that is its address, so the driver is not asked about it."""
+        """Gives a tensor's argument. After the first call that is its address.
+
+        CUDA's launcher then does not ask the driver about it. Intel's still does, which costs only time.
+        """
         return torch.Tensor.data_ptr if self._found else lambda tensor: tensor
 
 
