@@ -1,5 +1,5 @@
 # From the repository's root: docker build -f examples/docker/Dockerfile -t crosscard .
-# BASE is any image whose torch and vLLM work on your cards. Neither is replaced.
+# BASE is any image whose torch and vLLM work on your cards. Neither is replaced. docs/docker.md lists Intel's.
 ARG BASE=vllm/vllm-openai-xpu:latest
 FROM ${BASE}
 # docs/compatibility.md says which TRL fits which vLLM.
@@ -7,7 +7,7 @@ ARG TRL="trl>=1.11"
 
 COPY pyproject.toml README.md LICENSE /opt/crosscard/
 COPY src /opt/crosscard/src
-# Intel's images remove torch's oneccl wheel, and link in a build that knows their cards. pip would put the wheel back
+# Intel's 0.21 images remove torch's oneccl wheel, and link in a build that knows their cards. pip would put it back
 # for any package that needs torch, so those go in without their requirements. vLLM has brought all but datasets.
 RUN python3 -m pip install --no-cache-dir /opt/crosscard "datasets>=4.7" \
  && python3 -m pip install --no-cache-dir --no-deps "${TRL}" "accelerate>=1.12" peft

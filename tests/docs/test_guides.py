@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from crosscard.placement.intel_builds import NEEDS
 from tests.level_zero.hosts import HEALTHY_PAIR, crosscard
 
 ROOT = Path(__file__).parents[2]
@@ -36,6 +37,11 @@ def test_run_lines_put_the_roles_on_different_cards(page):
         planned = plan(line)
         assert {name: role["cards"] for name, role in planned["roles"].items()} == {"trainer": [0], "server": [1]}
         assert (planned["layout"], planned["transport"]) == (("index", "xccl") if "xccl" in line else ("mask", "shm"))
+
+
+def test_the_docker_page_names_every_switch_that_run_sets():
+    named = set(re.findall(r"`(\w+)(?:=1)?`", (ROOT / "docs/docker.md").read_text()))
+    assert {each.removeprefix("DISABLE_ESIMD_") for need in NEEDS.values() for each in need.switches} <= named
 
 
 def test_one_container_runs_both_roles():
