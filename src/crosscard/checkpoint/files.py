@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from crosscard.checkpoint.locate import read_json, tensor_files
+from crosscard.checkpoint.locate import saved_json, tensor_files
 from crosscard.errors import UsageError
+from crosscard.serving.policy.config_form import restored
 from crosscard.sync.format.manifest import TensorSpec, parse_manifest, some
 
 _MAPPED_BYTES = 128 << 20
@@ -21,7 +22,7 @@ class Checkpoint(Mapping[str, torch.Tensor]):
     """The tensors under `path` that are `wanted`. Making one checks that every file is there, and whole."""
 
     def __init__(self, path: Path, wanted: Callable[[str], bool] = lambda name: True) -> None:
-        self._folder = path if path.is_dir() else path.parent
+        self.folder = path if path.is_dir() else path.parent
         self._homes: dict[str, Path] = {}
         self._stamps: dict[Path, tuple[int, ...]] = {}
         rows = []
@@ -42,15 +43,15 @@ class Checkpoint(Mapping[str, torch.Tensor]):
         """The model's config, with transformers' defaults filled in. None if there is none that it knows."""
         from transformers import CONFIG_MAPPING
 
-        if not (path := self._folder / "config.json").exists():
-            return None
-        values = read_json(path, dict[str, Any])
+        values = saved_json(self.folder, "config.json") or {}
         if not isinstance(kind := values.get("model_type"), str) or kind not in CONFIG_MAPPING:
             return None
         try:
-            return CONFIG_MAPPING[kind].from_dict(values)
+            return CONFIG_MAPPING[kind].from_dict(restored(values))
         except Exception as error:  # each model's class has checks of its own
-            raise UsageError(f"transformers cannot read {path} ({error!s:.200}). Correct it.") from error
+            raise UsageError(
+                f"transformers cannot read {self.folder / 'config.json'} ({error!s:.200}). Correct it."
+            ) from error
 
     def stream(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Every tensor, in the manifest's order."""

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -15,6 +15,7 @@ T = TypeVar("T")
 ADAPTER_CONFIG = "adapter_config.json"
 _INDEX = "model.safetensors.index.json"
 _WANTED = ["model*.safetensors", "adapter_model.safetensors", _INDEX, "config.json", ADAPTER_CONFIG]
+_WANTED += ["generation_config.json", "*token*.json", "*.model", "vocab.*", "merges.txt", "*chat_template*"]
 _MAX_JSON_BYTES = 64 << 20
 
 
@@ -71,6 +72,11 @@ def read_json(path: Path, kind: type[T]) -> T:
         return msgspec.convert(json.loads(content), kind)
     except (ValueError, msgspec.ValidationError) as error:
         raise UsageError(f"{path} is damaged ({error!s:.200}). Save or copy the checkpoint again.") from None
+
+
+def saved_json(folder: Path, name: str) -> dict[str, Any] | None:
+    """A file that a checkpoint need not have."""
+    return read_json(folder / name, dict[str, Any]) if (folder / name).exists() else None
 
 
 @contextmanager

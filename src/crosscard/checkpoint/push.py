@@ -2,24 +2,31 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from crosscard.checkpoint.files import Checkpoint
+from crosscard.checkpoint.locate import saved_json
 from crosscard.errors import MismatchError
 from crosscard.integrations.vllm.client import VLLMSync
 from crosscard.integrations.vllm.server import VLLMControl
 from crosscard.serving.adapter import WHOLE_ADAPTER
 from crosscard.serving.control import Connect
-from crosscard.serving.policy import settings, ties
+from crosscard.serving.http_api import HttpApi
+from crosscard.serving.policy import generation, scoring, settings, ties, tokenizer
+from crosscard.serving.policy.config_form import levels, values_of
 from crosscard.serving.policy.served import ServedModel
 from crosscard.sync.format.manifest import parse_dtype
 from crosscard.sync.report import Report
+from crosscard.text import printable
 
 Tensors = Iterable[tuple[str, torch.Tensor]]
 Track = Callable[[str, int | None, Tensors], Tensors]
 """Shows progress, given what is being done, the bytes that it covers, and the tensors as they pass."""
+Vet = Callable[[HttpApi, ServedModel, torch.dtype], None]
+"""Refuses a server, once it has said what it holds and before any write."""
 
 _SCANNED_VALUES = 4 << 20
 
@@ -30,29 +37,50 @@ class Pushed(NamedTuple):
     report: Report
     adapter_name: str | None = None
     """The `model` to name in a request, where the servers took an adapter alone."""
+    base_tensors: int = 0
+    """How many tensors of an adapter's base differed in the servers, and were sent with it."""
 
 
-def push_adapter(model: torch.nn.Module, version: int | None, compare_configs: bool, **options: Any) -> Pushed:
-    """`options` are `VLLMSync`'s. The check of behaviour follows, as only that can tell a server with another base."""
-    with VLLMSync(delta=False, check="warn" if compare_configs else None, **options) as sync:
+def push_adapter(
+    model: torch.nn.Module, folder: Path, version: int | None, compare_configs: bool, **options: Any
+) -> Pushed:
+    """`model` has the adapter that is saved in `folder`. `options` are `VLLMSync`'s."""
+    base = scoring.language_model(model)
+    expected = _Settings(base.config, folder, Path(base.name_or_path)) if compare_configs else None
+
+    def vet(api: HttpApi, served: ServedModel, dtype: torch.dtype) -> None:
+        if expected:
+            expected.vet(api, served)
+
+    with _vetting(vet, check="raise", **options) as sync:
+        sync._policy.compares_settings = compare_configs
         report = sync.send(model, version=_number(sync, version))
-        return Pushed(report, sync.model_name if report.dense_reason == WHOLE_ADAPTER else None)
+        return Pushed(report, sync.model_name if report.dense_reason == WHOLE_ADAPTER else None, len(report.repaired))
 
 
 def push(checkpoint: Checkpoint, version: int | None, compare_configs: bool, track: Track, **options: Any) -> Pushed:
     """`options` are `VLLMSync`'s."""
     expected = _Expectation(checkpoint, compare_configs)
-
-    class Sync(VLLMSync):
-        def _control(self, url: str, timeout: float) -> VLLMControl:
-            return _VettingControl(url, timeout, self._api_key, expected)
-
-    with Sync(delta=False, check=None, **options) as sync:
+    with _vetting(expected.vet, check=None, **options) as sync:
         number = _number(sync, version)
         # This first reading also leaves the files in the page cache, which shortens the pause.
         expected.scan(track("Checking", checkpoint.nbytes, checkpoint.stream()))
         tensors = track("Sending", checkpoint.nbytes, checkpoint.stream())
         return Pushed(sync.send(tensors, checkpoint.manifest, version=number))
+
+
+def _vetting(vet: Vet, **options: Any) -> VLLMSync:
+    class Control(VLLMControl):
+        def prepare(self, request: Connect, timeout: float) -> ServedModel | None:
+            served = super().prepare(request, timeout)
+            vet(self._api, served or ServedModel(), parse_dtype(str(self._model_config.get("dtype", "float32"))))
+            return served
+
+    class Sync(VLLMSync):
+        def _control(self, url: str, timeout: float) -> VLLMControl:
+            return Control(url, timeout, self._api_key)
+
+    return Sync(delta=False, **options)
 
 
 def _number(sync: VLLMSync, given: int | None) -> int:
@@ -61,12 +89,43 @@ def _number(sync: VLLMSync, given: int | None) -> int:
     return 1 + max(server.status.version or 0 for server in sync._servers) if given is None else given
 
 
+class _Settings:
+    """All but the weights that decides what a checkpoint generates. The first of `folders` to have a file counts."""
+
+    def __init__(self, config: Any, *folders: Path) -> None:
+        self._config = settings.settings_of(config)
+        self._tokenizer = next((each for each in map(tokenizer.load, folders) if each is not None), None)
+        files = (saved_json(folder, "generation_config.json") for folder in folders)
+        self._generation = next((each for each in files if each is not None), None)
+        self._ends = {token for each in levels(values_of(config)) for token in generation.stops_of(each)}
+
+    def vet(self, api: HttpApi, served: ServedModel) -> None:
+        found = settings.differences(self._config, served.settings)
+        found = [each.replace("the trainer", "the checkpoint") for each in found]
+        adds = settings.generation_of(served.settings)
+        if self._generation is None:
+            # A folder with no such file asks for nothing, but that the server stop where its config does.
+            stops = [*self._ends, *(adds.stops or ())]
+        else:
+            stops = generation.stops_of(self._generation)
+            found += generation.against_checkpoint(self._generation, adds)
+        found += tokenizer.differences(self._tokenizer, stops, api, adds)
+        if found:
+            raise MismatchError(
+                printable(f"The server at {api.url} would not generate as this checkpoint does: {'; '.join(found)}. ")
+                + "Restart it from the checkpoint, or accept the difference with --ignore-config."
+            )
+
+
 class _Expectation:
     """What a checkpoint needs of a server, beyond the names and shapes that any sync compares."""
 
     def __init__(self, checkpoint: Checkpoint, compare_configs: bool) -> None:
         self._checkpoint = checkpoint
-        self._settings = settings.settings_of(checkpoint.config()) if compare_configs else {}
+        self._settings = None
+        if compare_configs:
+            config = checkpoint.config() or saved_json(checkpoint.folder, "config.json")
+            self._settings = _Settings(config, checkpoint.folder)
         self._largest = (0.0, "")
 
     def scan(self, tensors: Tensors) -> None:
@@ -76,13 +135,9 @@ class _Expectation:
                     raise MismatchError(f"The checkpoint's {name!r} holds {extreme}. Push one from before it diverged.")
                 self._largest = max(self._largest, (abs(extreme), name))
 
-    def vet(self, url: str, served: ServedModel, dtype: torch.dtype) -> None:
-        if found := settings.differences(self._settings, served.settings):
-            raise MismatchError(
-                f"The server at {url} would compute another policy from this checkpoint: "
-                f"{'; '.join(found).replace('the trainer', 'the checkpoint')}. Restart it from the checkpoint, or "
-                "accept the difference with --ignore-config."
-            )
+    def vet(self, api: HttpApi, served: ServedModel, dtype: torch.dtype) -> None:
+        if self._settings:
+            self._settings.vet(api, served)
         value, name = self._largest
         if not torch.tensor(value, dtype=torch.float64).to(dtype).isfinite():
             raise MismatchError(
@@ -92,8 +147,8 @@ class _Expectation:
         for one, other in ties.undeclared(served.ties, self._checkpoint.manifest):
             if not torch.equal(self._checkpoint[one], self._checkpoint[other]):
                 raise MismatchError(
-                    f"{one!r} and {other!r} differ in the checkpoint, and the server at {url} ties them. Restart it "
-                    "from the checkpoint, with tie_word_embeddings false."
+                    f"{one!r} and {other!r} differ in the checkpoint, and the server at {api.url} ties them. Restart "
+                    "it from the checkpoint, with tie_word_embeddings false."
                 )
 
 
@@ -101,15 +156,3 @@ def _extremes(tensor: torch.Tensor) -> Iterator[float]:
     if tensor.is_floating_point() and tensor.numel():
         for piece in tensor.reshape(-1).split(_SCANNED_VALUES):
             yield from map(float, piece.float().aminmax())
-
-
-class _VettingControl(VLLMControl):
-    def __init__(self, url: str, timeout: float, api_key: str | None, expected: _Expectation) -> None:
-        super().__init__(url, timeout, api_key)
-        self._expected = expected
-
-    def prepare(self, request: Connect, timeout: float) -> ServedModel | None:
-        served = super().prepare(request, timeout)
-        dtype = parse_dtype(str(self._model_config.get("dtype", "float32")))
-        self._expected.vet(self.url, served or ServedModel(), dtype)
-        return served

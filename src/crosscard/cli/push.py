@@ -38,7 +38,7 @@ def push(
     exclude: Exclude = None,
     base: Base = None,
     ignore_config: Annotated[
-        bool, typer.Option("--ignore-config", help="Go on though the config differs from the server's.")
+        bool, typer.Option("--ignore-config", help="Go on though the settings or tokenizer differ from the server's.")
     ] = False,
     timeout: Timeout = 60,
 ) -> None:
@@ -57,18 +57,19 @@ def push(
             if is_adapter:
                 track("Sending", None, ())
                 model = load_adapter(path, base)
-                report, name = pushing.push_adapter(model, version, not ignore_config, exclude=exclude, **options)
+                pushed = pushing.push_adapter(model, path, version, not ignore_config, exclude=exclude, **options)
             else:
-                report, name = pushing.push(
-                    Checkpoint(path, wanted(exclude)), version, not ignore_config, track, **options
-                )
+                pushed = pushing.push(Checkpoint(path, wanted(exclude)), version, not ignore_config, track, **options)
     except CrosscardError as error:
         state = "The server stays paused until a push succeeds." if error.weights_touched else "Nothing was written."
         raise type(error)(f"{error} {state}") from error
+    report, name, base_tensors = pushed
     paused = "" if report.pause_seconds is None else f", paused for {report.pause_seconds:.2f} s"
     print(printable(f"{', '.join(urls)}: version {report.version} is {checkpoint}"))
     print(
         f"{decimal(report.wire_bytes)} in {report.seconds:.2f} s{paused}. The checksum covered the {report.verified}."
     )
+    if base_tensors:
+        print(f"The server's base differed from the adapter's, so {base_tensors:,} of its tensors went too.")
     if name:
         print(printable(f'To generate from the adapter, ask for the model "{name}".'))

@@ -18,7 +18,7 @@ class ServedModel(msgspec.Struct, frozen=True):
     """Fields may be added, with defaults."""
 
     settings: dict[str, Any] = {}
-    """What `settings_of` finds in its config."""
+    """Its config and what it adds to a request, for `settings.differences`."""
     noise: float = 0.0
     """The relative error that its dtype or quantisation leaves in a layer's output."""
     tied: bool = False
@@ -38,6 +38,7 @@ def merged(workers: Sequence[ServedModel | None]) -> ServedModel | None:
         return None
     return msgspec.structs.replace(
         parts[0],
+        noise=max(part.noise for part in parts),
         tied=any(part.tied for part in parts),
         ties=tuple(sorted({pair for part in parts for pair in part.ties})),
         spare=tuple(sorted({name for part in parts for name in part.spare})),

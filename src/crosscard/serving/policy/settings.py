@@ -1,69 +1,226 @@
-"""The settings of a Hugging Face config that change what a model computes, though no weight shows them."""
+"""Compares the settings of two models: all but those that cannot matter.
 
+Two sides seldom hold one config.json alike. They read it with other classes, and a server writes notes into it. So a
+server also tells what it was given, and for a setting that only one side holds, the trainer's class reads that.
+"""
+
+import importlib
 import math
+import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
-# A list, because servers rewrite other settings as they load, and a false refusal stops a run.
-_COMPARED = (
-    *("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_eps", "norm_epsilon"),
-    *("hidden_act", "hidden_activation", "activation_function", "swiglu_limit", "use_parallel_residual"),
-    *("num_attention_heads", "num_key_value_heads", "query_pre_attn_scalar", "clip_qkv", "no_rope_layers"),
-    *("attn_logit_softcapping", "final_logit_softcapping", "logit_scale", "logits_scaling"),
-    *("attention_multiplier", "embedding_multiplier", "residual_multiplier", "scale_embedding"),
-    *("num_experts_per_tok", "norm_topk_prob", "routed_scaling_factor", "n_group", "topk_group"),
-)
-_ROPE = (
-    *("rope_type", "rope_theta", "partial_rotary_factor", "factor", "original_max_position_embeddings"),
-    *("low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
-    *("short_factor", "long_factor", "mrope_section"),
-)
-_ROPE_TYPES = {"mrope": "default", "su": "longrope", "deepseek_yarn": "yarn", "deepseek_llama_scaling": "yarn"}
+import msgspec
+
+from crosscard.serving.policy import generation
+from crosscard.serving.policy.config_form import Form, Values, form_of, levels, plain, restored, values_of
+from crosscard.serving.policy.generation import Generation
+
+_NOT_READ_AGAIN = ("quantization_config", "auto_map", "trust_remote_code")
+
+
+class Settings(msgspec.Struct):
+    """What travels, as a dict."""
+
+    held: Form | None = None
+    """What the model computes with."""
+    given: Values = {}
+    """What the config was made from."""
+    reader: str = ""
+    """The config's class."""
+    model_type: str = ""
+    longest: int | None = None
+    """The most tokens that a server takes in a sequence."""
+    sampling: Values | None = None
+    """A live trainer's defaults."""
+    generation: Generation = msgspec.field(default_factory=Generation)
 
 
 def text_config(config: Any) -> Any:
     return getattr(config, "text_config", None) or config
 
 
-def of_model(model: Any) -> dict[str, Any]:
-    """The settings of a trainer's language model."""
-    return settings_of(getattr(model, "config", None))
+def of_model(model: Any, requests_set_sampling: bool = True) -> dict[str, Any]:
+    """The settings of a trainer's language model.
+
+    Where its requests set the temperature, the cut-offs, the repetition penalty and the length, as TRL's do, a
+    server's defaults for those do nothing.
+    """
+    sampling = generation.of_trainer(getattr(model, "generation_config", None), requests_set_sampling)
+    return settings_of(getattr(model, "config", None)) | {"sampling": sampling}
 
 
 def settings_of(config: Any) -> dict[str, Any]:
-    """The language model's settings, in the same form for transformers 4 and 5."""
-    values = getattr(text_config(config), "__dict__", {})
-    settings = {name: values[name] for name in _COMPARED if name in values}
-    rope = values.get("rope_parameters") or values.get("rope_scaling") or {}
-    by_layer = {kind: each for kind, each in rope.items() if isinstance(each, Mapping)}
-    for kind, each in by_layer.items():
-        settings |= {f"{name} ({kind})": value for name, value in _rope(each).items()}
-    if not by_layer and (rope or "rope_theta" in values):
-        older = {name: values[name] for name in ("rope_theta", "partial_rotary_factor") if values.get(name)}
-        settings |= _rope(older | dict(rope))
-    kinds = values.get("layer_types")
-    slides = "sliding_attention" in kinds if kinds else values.get("use_sliding_window", True)
-    if slides and values.get("sliding_window"):
-        settings["sliding_window"] = values["sliding_window"]
-    return {name: list(value) if isinstance(value, tuple) else value for name, value in settings.items()}
+    """The settings of a config, or of a config.json's values where no class is known for them."""
+    values = values_of(config)
+    if not values:
+        return {}
+    reader = "" if isinstance(config, Mapping) else f"{type(config).__module__}:{type(config).__name__}"
+    held = form_of(values, _is_older(type(config)))
+    return _to_dict(Settings(held, _to_give(values), reader, values.get("model_type") or ""))
+
+
+def of_server(
+    config: Any,
+    saved: Mapping[str, Any] | None,
+    overrides: Mapping[str, Any],
+    longest: int | None,
+    adds: Generation,
+    restated: str = "",
+    window: int | None = None,
+) -> dict[str, Any]:
+    """The settings of a server's live `config`, made from the config.json that is `saved` and from `overrides`.
+
+    `restated` matches the settings that this server rewrites to no effect. `window` is one that it gives every layer.
+    """
+    values = values_of(config)
+    held = form_of(values)
+    given = _to_give(values if saved is None else _merged(plain(saved), plain(overrides)))
+    if fresh := _read(type(config), given, older=False):
+        for live, read in ((held.text, fresh.text), (held.outer, fresh.outer)):
+            # What it should hold and does not, it has dropped, or the file has changed since.
+            live.update(dict.fromkeys(read.keys() - live.keys()))
+            live.update({name: read.get(name) for name in live if re.fullmatch(restated, name)})
+    if window:
+        kinds = [kind.replace("full_", "sliding_") for kind in held.text.get("layer_types") or ()]
+        held.text |= {"sliding_window": window, "use_sliding_window": True, "layer_types": kinds or None}
+    return _to_dict(Settings(held, given, "", values.get("model_type") or "", longest, generation=adds))
+
+
+def generation_of(server: Mapping[str, Any]) -> Generation:
+    return msgspec.convert(server, Settings).generation
 
 
 def differences(trainer: Mapping[str, Any], server: Mapping[str, Any]) -> list[str]:
-    """Each setting that both have, with different values."""
-    return [
-        f"{name} is {value!r:.80} in the trainer and {server[name]!r:.80} in the server"
-        for name, value in trainer.items()
-        if name in server and not _same(value, server[name])
-    ]
+    """A sentence for each setting by which the server would generate otherwise."""
+    own, served = msgspec.convert(trainer, Settings), msgspec.convert(server, Settings)
+    found = []
+    if own.held and served.held:
+        ours, theirs = _side_by_side(own, own.held, served, served.held)
+        found = [
+            _sentence(name, ours.get(name), theirs.get(name))
+            for name in ours | theirs
+            if not _same(ours.get(name), theirs.get(name))
+        ]
+    if own.sampling is not None:
+        found += generation.against_trainer(own.sampling, served.generation)
+    return found
 
 
-def _rope(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    kind = parameters.get("rope_type") or parameters.get("type") or "default"
-    found = {name: parameters[name] for name in _ROPE if parameters.get(name) is not None}
-    return found | {"rope_type": _ROPE_TYPES.get(kind, kind)}
+def _side_by_side(own: Settings, held: Form, served: Settings, live: Form) -> tuple[Values, Values]:
+    nested, served_nested = len(levels(own.given)) > 1, len(levels(served.given)) > 1
+    given = served.given if nested else levels(served.given)[-1]
+    reader = _class_named(own.reader)
+    if nested and not served_nested and not live.outer:
+        # The trainer's class is for a whole model, and the server has only the language model.
+        given = _with_text(own.given, given)
+    read = _read(reader, given, _is_older(reader))
+    towers = bool(held.outer and live.outer)
+    ours, theirs = (each.outer | each.text if towers else dict(each.text) for each in (held, live))
+    filled = read or form_of(given)
+    expected = filled.outer | filled.text
+    for name in ours.keys() - theirs.keys():
+        # With no class to fill in a default, nothing is known of it.
+        theirs[name] = expected.get(name, None if read or not own.reader else ours[name])
+    for name in theirs.keys() - ours.keys():
+        # The server's own note, or an older name of what the trainer holds under another.
+        if name not in expected and name not in ("sliding_window", "use_sliding_window", "layer_types"):
+            del theirs[name]
+
+    lacked = _towers(held) ^ _towers(live)
+    for side in (ours, theirs):
+        _within(side, served.longest)
+        for name in list(side):
+            # Without a tower, every axis of M-RoPE has the same position.
+            if name.partition(".")[0] in lacked or (not towers and name.startswith("mrope_")):
+                del side[name]
+    kinds = [each for each in (served.model_type, *(each.get("model_type") for each in levels(served.given))) if each]
+    mine = [own.model_type, *(each.get("model_type") for each in levels(own.given))]
+    if own.model_type and kinds and not _families(kinds) & _families(mine):
+        ours["model_type"], theirs["model_type"] = own.model_type, kinds[0]
+    return ours, theirs
+
+
+def _within(settings: Values, longest: int | None) -> None:
+    """Leave the windows as they act on a sequence of up to `longest` tokens."""
+    kinds, window = settings.pop("layer_types", None) or [], settings.pop("sliding_window", None)
+    switched_on, first = settings.pop("use_sliding_window", None), settings.pop("max_window_layers", None)
+    slides = any("sliding" in str(kind) for kind in kinds) if "full_attention" in kinds else switched_on is not False
+    if slides and window and not (longest and isinstance(window, int) and window >= longest):
+        settings["sliding_window"] = window
+        if not kinds:
+            settings["max_window_layers"] = first or None
+        if set(map(str, kinds)) == {"sliding_attention"}:
+            kinds = []
+    elif not any("(sliding_attention)" in name for name in settings):
+        kinds = ["full_attention" if kind == "sliding_attention" else kind for kind in kinds]
+    if "sliding_window" in settings or set(map(str, kinds)) != {"full_attention"}:
+        settings["layer_types"] = kinds or None
+    if longest and longest < (settings.get("floor_scale") or 0):  # Llama 4's, which vLLM turns off
+        settings.pop("attn_temperature_tuning", None)
+
+
+def _towers(form: Form) -> set[str]:
+    return {name.partition(".")[0] for name, value in form.outer.items() if "_config." in name and value is not None}
+
+
+def _families(model_types: list[Any]) -> set[str]:
+    return {str(each).removesuffix("_text") for each in model_types if each}
+
+
+def _with_text(values: Values, text: Values) -> Values:
+    inner = levels(values)[1:2]
+    return {k: _with_text(v, text) if v is inner[0] else v for k, v in values.items()} if inner else text
+
+
+def _read(reader: Any, given: Values, older: bool) -> Form | None:
+    try:
+        return form_of(values_of(reader(**restored(given))), older)
+    except Exception:  # each class has checks of its own, and there may be no class
+        return None
+
+
+def _class_named(reader: str) -> Any:
+    module, _, name = reader.partition(":")
+    try:
+        found = importlib.import_module(module) if module.startswith("transformers.") else sys.modules.get(module)
+    except ImportError:
+        return None
+    return getattr(found, name, None)
+
+
+def _is_older(reader: Any) -> bool:
+    return hasattr(reader, "from_pretrained") and not hasattr(reader, "standardize_rope_params")
+
+
+def _merged(values: Values, changes: Values) -> Values:
+    return values | {
+        name: _merged(values[name], each) if isinstance(each, dict) and isinstance(values.get(name), dict) else each
+        for name, each in changes.items()
+    }
+
+
+def _to_give(values: Values) -> Values:
+    return {name: value for name, value in values.items() if name not in _NOT_READ_AGAIN}
+
+
+def _to_dict(settings: Settings) -> dict[str, Any]:
+    found: dict[str, Any] = msgspec.to_builtins(settings)
+    return found
 
 
 def _same(one: object, other: object) -> bool:
     if isinstance(one, int | float) and isinstance(other, int | float):
         return math.isclose(one, other, rel_tol=1e-6)
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(_same, one, other))
     return one == other
+
+
+def _sentence(name: str, ours: Any, theirs: Any) -> str:
+    if isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
+        at = next(at for at in range(len(ours)) if not _same(ours[at], theirs[at]))
+        name, ours, theirs = f"{name}[{at}]", ours[at], theirs[at]
+    one, other = ("unset" if each is None else f"{each!r:.80}" for each in (ours, theirs))
+    return f"{name} is {one} in the trainer and {other} in the server"
