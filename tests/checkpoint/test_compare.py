@@ -1,16 +1,19 @@
 """A model's weights, read back through its loader's trace and compared with a checkpoint's."""
 
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import msgspec
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch import nn
 
 from crosscard.checkpoint.verify import Comparison, compare
 from crosscard.serving import readback
 from crosscard.serving.fit import Parts, fit
 from crosscard.sync.weights import manifest_of
+from tests.commands import crosscard
 
 
 class Shard(nn.Module):
@@ -66,3 +69,49 @@ def test_values_in_another_order_are_neither_equal_nor_different(weights):
     shards[0].o.copy_(shards[0].o.flip(0))
     found = compared(shards, weights)
     assert (found.different, found.unreadable) == ([], ["o", "scaled"])
+
+
+def test_a_tensor_of_which_the_workers_hold_only_a_part_is_not_equal(weights):
+    found = compared([Shard(0, weights)], weights)
+    assert (found.equal, found.absent) == (["norm"], ["q", "k", "o"])
+
+
+class Server:
+    """One worker with a tower, which answers as vLLM's does. It holds an adapter where one is given."""
+
+    workers = 1
+
+    def __init__(self, adapter=None):
+        self.model = nn.ModuleDict({"text": nn.Linear(4, 4), "tower": nn.Linear(4, 4, bias=False)})
+        self.model.load_weights = lambda pairs: [self.model.get_parameter(name).copy_(each) for name, each in pairs]
+        self.weights = {name: each.clone() for name, each in self.model.state_dict().items()}
+        self.adapter = adapter
+
+    def inspect(self):
+        pass
+
+    def read_back(self, manifest):
+        found = fit(self.model, manifest, Parts(towers=("tower",)), nullcontext, True, whole=False)
+        readings = [*readback.read_back(self.model, found), *readback.gaps(found)]
+        return [SimpleNamespace(readings=readings, adapter=self.adapter)]
+
+
+@pytest.mark.parametrize(
+    ("left_out", "flags", "adapter", "status", "words"),
+    [
+        ("", [], False, 0, "Equal: 3 of 3"),
+        ("", [], True, 2, "the adapter was not compared"),
+        ("tower.weight", [], False, 2, "are not in what was compared:\n  tower.weight"),
+        ("text.bias", [], False, 1, "lacks the server's 'text.bias'"),
+        ("", ["--exclude", "*.bias"], False, 2, "excluded, and not compared:\n  text.bias"),
+        ("", ["--exclude", "*"], False, 2, "hold no tensors"),
+    ],
+)
+def test_verify_says_equal_only_if_it_compared_everything(
+    left_out, flags, adapter, status, words, tmp_path, monkeypatch
+):
+    server = Server(SimpleNamespace(in_use=adapter))
+    monkeypatch.setattr("crosscard.cli.verify.control_of", lambda *_: server)
+    save_file({name: each for name, each in server.weights.items() if name != left_out}, tmp_path / "model.safetensors")
+    ended = crosscard("verify", tmp_path, *flags)
+    assert ended.status == status and words in ended.out + ended.err

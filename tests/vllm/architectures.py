@@ -68,6 +68,13 @@ ARCHITECTURES = {
     "olmoe": Architecture("experts", EXPERTS | {"num_key_value_heads": 4}),
     "lfm2": Architecture("hybrid", {"layer_types": ["conv", "full_attention"], "conv_dim": 256, "block_dim": 256}),
     "falcon_h1": Architecture("hybrid", MAMBA | {"mamba_d_ssm": 512}),
+    "granitemoehybrid": Architecture(
+        "hybrid",
+        MAMBA
+        | LOCAL_EXPERTS
+        | {"layer_types": ["mamba", "attention"], "intermediate_size": 128, "shared_intermediate_size": 128}
+        | {"position_embedding_type": "nope"},
+    ),
     "qwen3_next": Architecture("hybrid", GATED_DELTA | EXPERTS | {"shared_expert_intermediate_size": 128}),
     "gemma3": Architecture(
         "vision-language",
@@ -78,6 +85,12 @@ ARCHITECTURES = {
             "eoi_token_index": "<end_of_image>",
             "image_token_index": "<image_soft_token>",
         },
+    ),
+    "llava": Architecture(
+        "vision-language",
+        {"model_type": "llama"},
+        {"vision_config": VIT | {"model_type": "clip_vision_model"}, "image_seq_length": 16},
+        {"image_token_index": "<image>"},
     ),
     "qwen2_5_vl": Architecture(
         "vision-language",
@@ -116,7 +129,7 @@ def save(name, folder, processor=False):
         config = hf.AutoConfig.for_model(name, text_config=settings, **vision, **numbers)
         model = hf.AutoModelForImageTextToText.from_config(config)
     model.save_pretrained(folder)
-    if name == "gemma3":  # a generated model is saved without a level that the published checkpoints have
+    if name in ("gemma3", "llava"):  # a generated model is saved without a level that the published checkpoints have
         file = f"{folder}/model.safetensors"
         level = "vision_tower.vision_model.", "vision_tower."
         saved = {key.replace(*level).replace(*level[::-1]): each.clone() for key, each in load_file(file).items()}
@@ -146,6 +159,9 @@ def _processor(name, words):
         roles = dict(zip(("boi_token", "eoi_token", "image_token"), ARCHITECTURES[name].tokens.values(), strict=True))
         words._set_model_specific_special_tokens(roles)
         return hf.Gemma3Processor(hf.Gemma3ImageProcessor(size={"height": 56, "width": 56}), words, image_seq_length=4)
+    if name == "llava":
+        images = hf.CLIPImageProcessor(size={"shortest_edge": 56}, crop_size=56)
+        return hf.LlavaProcessor(images, words, 14, "default", num_additional_image_tokens=1)
     size = {"size": {"shortest_edge": 64 * 64, "longest_edge": 128 * 128}}
     if name == "qwen2_5_vl":
         return hf.Qwen2_5_VLProcessor(hf.Qwen2VLImageProcessor(**size), words, hf.Qwen2VLVideoProcessor(**size))

@@ -9,6 +9,7 @@ import torch
 from crosscard import MismatchError
 from crosscard.integrations.vllm.target import VLLMTarget
 from crosscard.sync.format.manifest import TensorSpec
+from crosscard.sync.weights import manifest_of
 from tests.vllm import models, serving
 
 pytestmark = pytest.mark.vllm
@@ -23,6 +24,7 @@ def build(tmp_path_factory):
         from vllm.config import set_current_vllm_config
         from vllm.engine.arg_utils import EngineArgs
         from vllm.model_executor.model_loader import get_model
+        from vllm.model_executor.models import registry
 
         def build(path, **options):
             config = EngineArgs(
@@ -36,7 +38,9 @@ def build(tmp_path_factory):
                 distributed.ensure_model_parallel_initialized(1, 1)
                 return get_model(vllm_config=config), config
 
-        yield build
+        # vLLM would start a process for each architecture, to keep its imports out of this one.
+        with mock.patch.object(registry, "_run_in_subprocess", lambda inspect: inspect()):
+            yield build
         distributed.destroy_model_parallel()
         distributed.destroy_distributed_environment()
 
@@ -52,7 +56,9 @@ def target_of(request, build):
         from crosscard.integrations.vllm import loaders
 
         model, config = build(path)
-        return VLLMTarget(model, CPU, getattr(loaders, request.param)(model, config, CPU)), model
+        target = VLLMTarget(model, CPU, getattr(loaders, request.param)(model, config, CPU))
+        target.configure(config)
+        return target, model
 
     return target_of
 
@@ -62,7 +68,7 @@ def specs(weights):
 
 
 def write(target, weights):
-    dtypes = target.accept(specs(weights))
+    dtypes = target.accept(manifest_of(weights))
     assert dtypes.keys() == weights.keys()
     routes = target.open()
     if routes is None and (split := target.split()):
@@ -93,7 +99,7 @@ def checkpoint(path):
 def assert_same(model, other):
     expected = dict(other.named_parameters())
     for name, parameter in model.named_parameters():
-        assert torch.equal(parameter.data.view(torch.uint8), expected[name].data.view(torch.uint8)), name
+        assert torch.equal(*(each.data.flatten().view(torch.uint8) for each in (parameter, expected[name]))), name
 
 
 @pytest.mark.parametrize("kind", ["qwen", "tied"])

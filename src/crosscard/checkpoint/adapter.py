@@ -1,5 +1,6 @@
 """A saved PEFT adapter, on its base model."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from crosscard.errors import MismatchError, UsageError
 from crosscard.sync.format.manifest import some
 
 _WEIGHTS = "adapter_model.safetensors"
+_PREFIX = "base_model.model."
 
 
 class _Config(msgspec.Struct):
@@ -19,7 +21,7 @@ class _Config(msgspec.Struct):
 
 
 def load_adapter(folder: Path, base: str | None) -> torch.nn.Module:
-    """The PEFT model. Its base stays in its files, which are mapped and not copied."""
+    """The PEFT model, with all that the adapter's file holds. Its base stays in its files, which are mapped."""
     from peft import PeftModel
 
     with opened_whole(folder / _WEIGHTS) as file:
@@ -34,11 +36,12 @@ def load_adapter(folder: Path, base: str | None) -> torch.nn.Module:
     except UsageError as error:
         raise UsageError(f"The adapter's base model was not found; give it with --base. {error}") from error
     model = _load_base(home)
+    _resize_vocabulary(model, saved)
     try:
         adapted = PeftModel.from_pretrained(model, str(folder), torch_device="cpu").eval()
     except Exception as error:  # PEFT lets its own errors and torch's through
         raise MismatchError(f"The adapter does not fit {base!r} ({error!s:.300}). Check --base.") from error
-    _refuse_partial(adapted, set(saved), base)
+    _load_the_rest(adapted, saved, base)
     return adapted  # type: ignore[no-any-return]
 
 
@@ -50,14 +53,61 @@ def _load_base(path: Path) -> Any:
     if kind is None:
         raise UsageError(f"{path} has no config.json that names one of transformers' models. Check --base.")
     transformers.logging.disable_progress_bar()
-    return kind.from_pretrained(path, config=config, dtype="auto")
+    try:
+        model, loading = kind.from_pretrained(path, config=config, dtype="auto", output_loading_info=True)
+    except ImportError as error:  # as for a quantised one
+        raise UsageError(f"transformers cannot load the adapter's base from {path}: {error!s:.300}") from error
+    if missing := sorted(loading["missing_keys"]):  # which are now random
+        raise MismatchError(f"The adapter's base at {path} lacks {some(missing)}. Check --base.")
+    return model
 
 
-def _refuse_partial(model: Any, saved: set[str], base: str) -> None:
+def _resize_vocabulary(model: Any, saved: Mapping[str, torch.Tensor]) -> None:
+    """PEFT saves the embeddings of a model that was given new tokens, and cannot load them into the old one."""
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    paths = [path for path, module in model.named_modules() if any(module is end for end in ends)]
+    names = {_plain(name): tensor for name, tensor in saved.items()}
+    rows = {path: len(names[key]) for path in paths if (key := f"{_PREFIX}{path}.weight") in names}
+    if not (new := set(rows.values()) - {len(ends[0].weight)}):
+        return
+    tied = ends[1] is None or ends[1].weight is ends[0].weight
+    if not tied and (lacking := [path for path in paths if path not in rows]):
+        raise MismatchError(
+            f"The adapter has a vocabulary of {max(new)} and its base of {len(ends[0].weight)}, but it does not hold "
+            f"{some(lacking)}. Save it with save_embedding_layers=True, or give the resized model as --base."
+        )
+    model.resize_token_embeddings(max(new), mean_resizing=False)
+
+
+@torch.no_grad()
+def _load_the_rest(model: Any, saved: Mapping[str, torch.Tensor], base: str) -> None:
     """PEFT skips the tensors that have no layer, and leaves a layer that has no tensor as it was made."""
     from peft import get_peft_model_state_dict
 
-    loaded = get_peft_model_state_dict(model, save_embedding_layers=False).keys()
-    # PEFT also saves the base's embeddings where an adapter touches them.
-    if odd := sorted(loaded - saved) or sorted(name for name in saved - loaded if "lora_" in name):
+    own, state = get_peft_model_state_dict(model, save_embedding_layers=False), model.state_dict()
+    by_plain_name = {_plain(name): tensor for name, tensor in state.items()}
+    places = {name: state.get(name, by_plain_name.get(_plain(name))) for name in saved if name not in own}
+    misfits = [name for name, place in places.items() if place is None or place.shape != saved[name].shape]
+    if odd := sorted(own.keys() - saved.keys()) or misfits:
         raise MismatchError(f"The adapter's file and {base!r} do not both have {some(odd)}. Check --base.")
+    for name, place in places.items():
+        if not _holds(place, saved[name]):
+            place.copy_(saved[name])
+    if lost := [name for name, place in places.items() if not _holds(place, saved[name])]:
+        raise MismatchError(
+            f"The adapter's {some(lost)} differs from another of its tensors, to which {base!r} ties it. Give a "
+            "--base with tie_word_embeddings false."
+        )
+
+
+def _holds(place: torch.Tensor, values: torch.Tensor) -> bool:
+    return torch.equal(place, values.to(place.dtype))
+
+
+def _plain(name: str) -> str:
+    """A file names a base's tensor with or without what PEFT has put around it."""
+    return (
+        name.replace(".modules_to_save.default.", ".modules_to_save.")
+        .replace(".token_adapter.", ".")
+        .replace(".base_layer.", ".")
+    )

@@ -1,5 +1,6 @@
 """Compares a checkpoint with what a server's workers read back from their live weights."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from crosscard.errors import MismatchError
 from crosscard.integrations.peft.adapter import Adapter, NotAnAdapter
 from crosscard.integrations.vllm.server import VLLMControl
 from crosscard.serving.readback import Reading, outcome
-from crosscard.sync.format.manifest import TensorSpec, parse_dtype
+from crosscard.sync.format.manifest import TensorSpec, parse_dtype, some
 from crosscard.sync.weights import manifest_of
 
 
@@ -23,9 +24,11 @@ class Comparison:
     equal: list[str] = field(default_factory=list)
     different: list[str] = field(default_factory=list)
     absent: list[str] = field(default_factory=list)
-    """The server has no place for these."""
+    """The server has no place for these, or for a part of them."""
     unreadable: list[str] = field(default_factory=list)
     """The server holds these in a form of its own: quantised, or in another order."""
+    unused: list[str] = field(default_factory=list)
+    """The server drops these from any checkpoint, so they have no bearing on what it computes."""
 
 
 @dataclass
@@ -38,59 +41,100 @@ class Verdict:
     unheard: int = 0
     """Workers that gave no answer, as vLLM relays only those of its first data-parallel engine."""
     left_alone: str | None = None
-    """On a server that holds an adapter beside its base, the one of the two that was not compared."""
+    """`adapter`, where the server holds one over the weights that were compared."""
+    lacking: list[str] = field(default_factory=list)
+    """The server's parameters for which there was nothing to compare."""
+    excluded: list[str] = field(default_factory=list)
 
     @property
     def equal(self) -> bool | None:
-        """None where that cannot be told."""
+        """True only if all that the server computes with was compared. None where that cannot be told."""
         if self.mismatch or self.tensors.different or (self.tensors.absent and not self.unheard):
             return False
-        return None if self.tensors.unreadable or self.unheard else True
+        return None if self.tensors.unreadable or self.unheard or self.left_alone or self.lacking else True
 
 
-def verify(checkpoint: Checkpoint, server: VLLMControl, track: Track) -> Verdict:
+def verify(checkpoint: Checkpoint, server: VLLMControl, track: Track, excluded: Sequence[str] = ()) -> Verdict:
+    """`excluded` are the tensors of its files that `checkpoint` leaves out."""
     server.inspect()
-    return _verdict(server, checkpoint.manifest, track("Comparing", checkpoint.nbytes, checkpoint.stream()))
+    return _verdict(server, checkpoint.manifest, checkpoint.stream(), track, excluded)
 
 
 def verify_adapter(model: torch.nn.Module, wanted: Callable[[str], bool], server: VLLMControl, track: Track) -> Verdict:
-    """Compare a PEFT model with the server's synced adapter, or where there is none, its merge with the weights."""
+    """Compare a PEFT model with the server's synced adapter and its base, or where it has none, with its weights."""
     from crosscard.integrations.peft.merged import MergedWeights  # which imports PEFT
 
+    excluded: dict[str, None] = {}
+
     def name_of(name: str) -> str | None:
-        return name if wanted(name) else None
+        return name if wanted(name) else excluded.setdefault(name)
 
     server.inspect()
-    if (room := server.status.adapter) and room.in_use:
-        try:
-            tensors = Adapter(model, name_of).tensors(parse_dtype(room.dtype))
-        except NotAnAdapter as obstacle:
-            return Verdict(mismatch=f"The server holds a plain LoRA adapter, and here {obstacle}.")
-        workers = server.read_back([])
-        found = compare(tensors.items(), readings := [each for worker in workers for each in worker.readings])
-        found.different += sorted({each.name for each in readings} - tensors.keys())
-        return Verdict(found, unheard=server.workers - len(workers), left_alone="base")
-    merged = MergedWeights(model).renamed(name_of)
-    manifest = manifest_of(merged.recipes().likenesses)
-    return _verdict(server, manifest, track("Comparing", sum(spec.nbytes for spec in manifest), merged.items()))
+    if not ((room := server.status.adapter) and room.in_use):
+        merged = MergedWeights(model).renamed(name_of)
+        manifest = manifest_of(merged.recipes().likenesses)
+        return _verdict(server, manifest, merged.items(), track, list(excluded))
+    try:
+        adapter = Adapter(model, name_of)
+    except NotAnAdapter as obstacle:
+        return Verdict(mismatch=f"The server holds a plain LoRA adapter, and here {obstacle}.")
+    # A layer that is quantised here has no bits to compare, so the server's is left lacking.
+    base, halves = adapter.base, adapter.tensors(parse_dtype(room.dtype))
+    verdict = _verdict(
+        server, manifest_of(base.tensors), base.tensors.items(), track, list(excluded), bool(base.layers)
+    )
+    readings = [each for worker in server.read_back([]) for each in worker.readings]
+    for kind, names in vars(compare(halves.items(), readings)).items():
+        getattr(verdict.tensors, kind).extend(names)
+    for name in sorted({each.name for each in readings} - halves.keys()):
+        is_excluded = f"{name.rpartition('.')[0]}.weight" in excluded
+        (verdict.lacking if is_excluded else verdict.tensors.different).append(name)
+    verdict.left_alone = None
+    return verdict
 
 
-def _verdict(server: VLLMControl, manifest: Sequence[TensorSpec], tensors: Tensors) -> Verdict:
+def _verdict(
+    server: VLLMControl,
+    manifest: Sequence[TensorSpec],
+    tensors: Tensors,
+    track: Track,
+    excluded: Sequence[str],
+    partial: bool = False,
+) -> Verdict:
     try:
         workers = server.read_back(manifest)
     except MismatchError as error:
         return Verdict(mismatch=str(error))
-    found = compare(tensors, (each for worker in workers for each in worker.readings))
-    has_adapter = (room := workers[0].adapter) and room.in_use
-    return Verdict(found, unheard=server.workers - len(workers), left_alone="adapter" if has_adapter else None)
+    readings = [each for worker in workers for each in worker.readings]
+    if not (excluded or partial) and (unfed := sorted({each.name for each in readings if each.gap == "unfed"})):
+        return Verdict(mismatch=f"It lacks the server's {some(unfed)}.")
+    return Verdict(
+        compare(track("Comparing", sum(spec.nbytes for spec in manifest), tensors), readings),
+        unheard=server.workers - len(workers),
+        left_alone="adapter" if any(each.adapter and each.adapter.in_use for each in workers) else None,
+        lacking=sorted({each.name for each in readings if each.gap in ("unfed", "left")}),
+        excluded=list(excluded),
+    )
 
 
 def compare(tensors: Iterable[tuple[str, torch.Tensor]], readings: Iterable[Reading]) -> Comparison:
     """Each tensor is cast to the server's dtype, as a load would, and then compared by its bits."""
-    held = defaultdict(list)
+    held, unused = defaultdict(list), set()
     for reading in readings:
-        held[reading.name].append(reading)
+        if reading.gap is None:
+            held[reading.name].append(reading)
+        elif reading.gap == "unused":
+            unused.add(reading.name)
     found = Comparison()
     for name, tensor in tensors:
-        getattr(found, outcome(tensor, held[name]) if tensor.numel() else "equal").append(name)
+        kind = outcome(tensor, held[name]) if tensor.numel() else "equal"
+        if kind == "absent" and name in unused:
+            kind = "unused"
+        elif kind == "equal" and _values_read(held[name]) < tensor.numel():
+            kind = "absent"  # workers take their shares of a tensor that is too large, and say nothing
+        getattr(found, kind).append(name)
     return found
+
+
+def _values_read(readings: Sequence[Reading]) -> int:
+    return sum(math.prod(shape) for shape, _, _ in {(each.shape, each.strides, each.offset) for each in readings})

@@ -51,7 +51,9 @@ def verify(
         if is_adapter:
             verdict = verifying.verify_adapter(load_adapter(path, base), wanted(exclude), control, track)
         else:
-            verdict = verifying.verify(Checkpoint(path, wanted(exclude)), control, track)
+            chosen = Checkpoint(path, wanted(exclude))
+            excluded = [name for name in Checkpoint(path, wanted(None)) if name not in chosen] if exclude else []
+            verdict = verifying.verify(chosen, control, track, excluded)
     if as_json:
         facts = asdict(verdict)
         tensors = facts.pop("tensors")
@@ -67,13 +69,16 @@ def _lines(verdict: Verdict) -> list[str]:
     found = verdict.tensors
     word, count = (
         {True: "Equal", False: "Not equal", None: "Cannot tell"}[verdict.equal],
-        sum(map(len, vars(found).values())),
+        sum(map(len, vars(found).values())) - len(found.unused),
     )
     lines = [f"{word}: {len(found.equal)} of {count} tensors match the live weights, bit for bit."]
     groups = {
         "differ": found.different,
         "have no place in the server (--exclude leaves them out)": found.absent,
         "are held quantised or repacked, and cannot be compared": found.unreadable,
+        "of the server's parameters are not in what was compared": verdict.lacking,
+        "are of no use to the server, which drops them as it loads": found.unused,
+        "were excluded, and not compared": verdict.excluded,
     }
     for label, names in groups.items():
         if names:
@@ -82,5 +87,5 @@ def _lines(verdict: Verdict) -> list[str]:
     if verdict.unheard:
         lines.append(f"{verdict.unheard} worker(s) were not compared: vLLM answers for its first data-parallel engine.")
     if verdict.left_alone:
-        lines.append(f"The server holds an adapter beside its base, and the {verdict.left_alone} was not compared.")
+        lines.append("The server holds an adapter over these weights, and the adapter was not compared. Verify that.")
     return lines

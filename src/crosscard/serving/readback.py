@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cache
+from typing import Literal
 
 import msgspec
 import numpy as np
@@ -37,19 +38,35 @@ class Reading(msgspec.Struct, frozen=True, array_like=True):
     """None where the server keeps the values in a form of its own, as when it quantises them."""
     of_shape: tuple[int, ...] | None = None
     """The whole tensor's shape, where that is the worker's own and not from a manifest."""
+    may_be_recoded: bool = False
+    """In a quantised layer, whose kernel may repack bits or change scales. Other values then prove nothing."""
+    gap: Literal["unused", "unfed", "left"] | None = None
+    """Not a reading: `name` is in this field of the `Fit`."""
 
 
 def read_back(model: torch.nn.Module, fit: Fit) -> list[Reading]:
     """A reading for each copy that the model's loader would make of the tensors in `fit`."""
     trace, live = fit.trace, live_tensors(model)
-    readings = [Reading(name) for name in sorted(trace.transformed)]
+    readings = [Reading(name) for name in sorted({*trace.transformed, *trace.quantised})]
+    quantised = trace.quantised_layers()
     for name, source, parameter, destination in dict.fromkeys(trace.copies):
         held = live.get(parameter)
         if held is None or parameter in trace.rewritten or not same_layout(held, trace.layout[parameter]):
             readings.append(Reading(name))
         elif all(source.shape):
-            readings.append(Reading(name, str(held.dtype), *source, digest(destination.within(held), held.dtype)))
+            layer, _, own = parameter.rpartition(".")
+            found, recoded = digest(destination.within(held), held.dtype), layer in quantised and own != "bias"
+            readings.append(Reading(name, str(held.dtype), *source, found, may_be_recoded=recoded))
     return readings
+
+
+def gaps(fit: Fit) -> list[Reading]:
+    """What only one of the two sides has."""
+    return [
+        *(Reading(spec.name, gap="unused") for spec in fit.unused),
+        *(Reading(name, gap="unfed") for name in fit.unfed),
+        *(Reading(name, gap="left") for name in fit.left),
+    ]
 
 
 def outcome(tensor: torch.Tensor, readings: Sequence[Reading]) -> str:
@@ -65,7 +82,7 @@ def outcome(tensor: torch.Tensor, readings: Sequence[Reading]) -> str:
     found = "equal" if readings else "absent"
     for each in readings:
         own = each.digest and expected(each.dtype, each.shape, each.strides, each.offset)
-        if own and each.digest and own.unordered != each.digest.unordered:
+        if own and each.digest and own.unordered != each.digest.unordered and not each.may_be_recoded:
             return "different"
         if own is None or own != each.digest:
             found = "unreadable"

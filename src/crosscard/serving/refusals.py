@@ -11,6 +11,25 @@ from crosscard.sync.format.manifest import TensorSpec
 _VOCABULARY = ("embed", "lm_head", "wte", "output.weight")
 _QUANTISED = ("absmax", "quant_state", "quant_map", "qweight", "qzeros", "weight_packed", "weight_scale", ".SCB")
 SAME_MODEL = "Check that the trainer and the server hold the same model."
+USE_AN_ADAPTER = (
+    "Train a LoRA adapter and send that alone: start the server with --enable-lora, and pass lora='adapter'."
+)
+_QUANTISED_SERVER = (
+    f"{USE_AN_ADAPTER} Or serve the unquantised checkpoint, and have the server quantise it as it loads "
+    "(--quantization fp8)."
+)
+
+
+def is_packed(dtype: torch.dtype) -> bool:
+    """Whether weights of this type mean nothing without their scales."""
+    return dtype.itemsize == 1 or not dtype.is_floating_point
+
+
+def takes_no_whole_weights(name: str, layer: str) -> MismatchError:
+    return MismatchError(
+        f"The server's checkpoint is quantised, so it cannot take whole or merged weights, such as {name!r} for its "
+        f"{layer!r}. {_QUANTISED_SERVER}"
+    )
 
 
 def cannot_load(model: torch.nn.Module, spec: TensorSpec | None, error: Exception) -> MismatchError:
@@ -49,24 +68,23 @@ def name_advice(spec: TensorSpec) -> str:
     pattern = spec.name.partition(".")[0] + ".*" if spec.name.count(".") < 3 else spec.name.rpartition(".")[0] + ".*"
     return (
         f"If the server has no use for it, as with a value head, leave it out with exclude=[{pattern!r}]. If it has "
-        f"another name there, pass `rename`. {SAME_MODEL}"
+        f"another name there, give the server the trainer's release of Transformers, or pass `rename`. {SAME_MODEL}"
     )
 
 
 def shape_advice(spec: TensorSpec, place: torch.Tensor) -> str:
     if _is_quantised(spec):
         return name_advice(spec)
-    if not place.is_floating_point() or place.element_size() == 1:
+    if is_packed(place.dtype):
         return (
-            f"The server's checkpoint is quantised, to {place.dtype}. Serve the unquantised one, and have the server "
-            "quantise it as it loads (--quantization fp8)."
+            f"The server's checkpoint is quantised, to {place.dtype}, and takes no whole weights. {_QUANTISED_SERVER}"
         )
     if any(part in spec.name for part in _VOCABULARY):
         return (
             "If the vocabularies differ, as after resize_token_embeddings, save the resized model and serve that. "
             + SAME_MODEL
         )
-    return f"{SAME_MODEL} A quantised checkpoint packs its weights into other shapes: serve the unquantised one."
+    return SAME_MODEL
 
 
 def _is_quantised(spec: TensorSpec) -> bool:

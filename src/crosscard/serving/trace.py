@@ -1,16 +1,20 @@
 """Finds where a model's `load_weights` puts each tensor, by running it on tensors that have no data."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from crosscard.errors import MismatchError
+from crosscard.serving.naming import Tensors
 from crosscard.serving.places import plain_name
-from crosscard.serving.refusals import cannot_load
+from crosscard.serving.refusals import cannot_load, is_packed, takes_no_whole_weights
 from crosscard.sync.format.manifest import TensorSpec
 
 _ATEN = torch.ops.aten
@@ -55,12 +59,29 @@ class Trace:
     """Parameters that the loader computes, and does not only copy or pad."""
     feeds: dict[str, set[str]] = field(default_factory=dict)
     """The trainer tensors that go into each of those."""
+    quantised: dict[str, str] = field(default_factory=dict)
+    """Whole weights, each with its layer, which is from a quantised checkpoint and cannot take them."""
+
+    def quantised_layers(self) -> dict[str, list[str]]:
+        """The layers that are from a quantised checkpoint, each with its packed parameters."""
+        layers: dict[str, list[str]] = {}
+        for name, tensor in self.layout.items():
+            if isinstance(tensor, torch.nn.Parameter) and tensor.ndim > 1 and is_packed(tensor.dtype):
+                layer, _, own = name.rpartition(".")
+                layers.setdefault(layer, []).append(own)
+        return layers
 
 
 def trace_load(
-    model: torch.nn.Module, manifest: Sequence[TensorSpec], loader_name: Callable[[str], str] = str
+    model: torch.nn.Module,
+    manifest: Sequence[TensorSpec],
+    as_loaded: Callable[[Tensors], Tensors] = iter,
+    whole: bool = True,
 ) -> Trace:
-    """Run `model.load_weights` over `manifest`, under the names that it knows, and leave the model as it was."""
+    """Run `model.load_weights` over `manifest`, in the form that it knows, and leave the model as it was.
+
+    If it is to be loaded `whole`, a weight that a quantised layer cannot take is refused, and else only noted.
+    """
     held = (*model.named_parameters(), *model.named_buffers())
     recorder = _Recorder({plain_name(name): tensor for name, tensor in held})
     sources = [recorder.source(spec) for spec in manifest]
@@ -69,15 +90,55 @@ def trace_load(
     def stream() -> Iterator[tuple[str, torch.Tensor]]:
         nonlocal current
         for current, source in zip(manifest, sources, strict=True):
-            yield loader_name(current.name), source
+            yield current.name, source
         current = None
 
+    def set_aside(layer: str, tensor: torch.Tensor) -> None:
+        names = recorder.origins(tensor)
+        if whole:
+            raise takes_no_whole_weights(min(names), layer)
+        recorder.trace.quantised |= dict.fromkeys(names, layer)
+
     try:
-        with attributes_kept(model), torch.no_grad(), recorder:
-            model.load_weights(stream())  # type: ignore[operator]
+        with (
+            attributes_kept(model),
+            _catching_whole_weights(model, recorder.trace, set_aside),
+            torch.no_grad(),
+            recorder,
+        ):
+            model.load_weights(as_loaded(stream()))  # type: ignore[operator]
+    except MismatchError:
+        raise
     except Exception as error:
         raise cannot_load(model, current, error) from error
     return recorder.trace
+
+
+@contextmanager
+def _catching_whole_weights(
+    model: torch.nn.Module, trace: Trace, catch: Callable[[str, torch.Tensor], None]
+) -> Iterator[None]:
+    """Have each quantised layer hand a whole weight to `catch`. Its loader would fail, or cast it with no scale."""
+
+    def load(layer: str, own: Any, parameter: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if own and is_packed(loaded_weight.dtype):
+            return own(parameter, loaded_weight, *args, **kwargs)
+        catch(layer, loaded_weight)
+        return True
+
+    modules = {plain_name(path): module for path, module in model.named_modules()}
+    with ExitStack() as undo:
+        for layer, packed in trace.quantised_layers().items():
+            parameters = modules[layer]._parameters
+            # Unquantised, `qweight` would be `weight`, and the experts' `w2_weight_packed` would be `w2_weight`.
+            for name in {re.sub(r"^(w\d+_)?.*", r"\1weight", each) for each in packed}:
+                if parameters.get(name) is None:
+                    parameters[name] = torch.nn.Parameter(torch.empty(0, device="meta"))
+                    vars(parameters[name])["weight_loader"] = partial(load, layer, None)
+                elif name in packed and (own := getattr(weight := parameters[name], "weight_loader", None)):
+                    undo.callback(setattr, weight, "weight_loader", own)
+                    weight.weight_loader = partial(load, layer, own)
+        yield
 
 
 @contextmanager
@@ -117,12 +178,16 @@ class _Recorder(TorchDispatchMode):
         self._alive.append(tensor)
         return tensor
 
+    def origins(self, tensor: torch.Tensor) -> set[str]:
+        """The trainer tensors that went into `tensor`."""
+        return self._derived.get(_storage(tensor), set())
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func.is_view:
             return func(*args, **kwargs)
         inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        names = set().union(*(self._derived.get(_storage(tensor), ()) for tensor in inputs))
+        names = set().union(*map(self.origins, inputs))
         if func._schema.is_mutable:
             changed = kwargs.get("out", args[0])
             if self._write(func, changed, inputs, names):

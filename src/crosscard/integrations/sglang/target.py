@@ -1,7 +1,7 @@
 """An SGLang rank's model, as something that a receiver writes into."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,14 +9,11 @@ import torch
 from sglang.srt.runtime_context import get_exec, get_parallel
 
 from crosscard.errors import MismatchError, UsageError
+from crosscard.serving.fit import Parts
+from crosscard.serving.naming import Conversions, Tensors
 from crosscard.serving.target import ModelTarget
-from crosscard.serving.trace import attributes_kept
 
 logger = logging.getLogger("sglang.crosscard")
-
-# transformers 5 stacks these models' experts as it loads them, and SGLang knows only the checkpoints' names.
-_EXPERTS_APART = ("qwen2_moe", "qwen3_moe", "qwen3_next", "olmoe", "deepseek_v2", "deepseek_v3", "glm4_moe")
-_STACKED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 class SGLangTarget(ModelTarget):
@@ -36,8 +33,12 @@ class SGLangTarget(ModelTarget):
             )
         device = torch.device("cpu") if runner.device == "cpu" else torch.device(runner.device, runner.gpu_id)
         super().__init__(runner.model, device, SessionLoader(runner))
+        self.parts = Parts(conversions=Conversions(runner.model_config.hf_config))
         graphs = (getattr(runner, f"{phase}_cuda_graph_runner", None) for phase in ("prefill", "decode"))
         self.has_graphs = any(each not in (None, runner.eager_runner) for each in graphs)
+
+    def _as_loaded(self, tensors: Tensors) -> Iterator[tuple[str, torch.Tensor]]:
+        return self._fit.as_loaded(tensors)
 
 
 class SessionLoader:
@@ -45,7 +46,6 @@ class SessionLoader:
 
     def __init__(self, runner: Any) -> None:
         self._model, self._updater = runner.model, runner.weight_updater
-        self._as_saved = _unstacked if runner.model_config.hf_config.model_type in _EXPERTS_APART else iter
         marks = (getattr(module, "_direct_weight_update_error", None) for module in self._model.modules())
         self.obstacle: str | None = next(filter(None, marks), None)
         if get_exec().moe.enable_eplb:
@@ -56,29 +56,15 @@ class SessionLoader:
 
     @contextmanager
     def as_created(self) -> Iterator[None]:
-        load = self._model.load_weights
-        with self._updater.weight_scope(), attributes_kept(self._model):
-            self._model.load_weights = lambda tensors: load(self._as_saved(tensors))
+        with self._updater.weight_scope():
             yield
 
     def reload(self, tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
         self._updater.begin_weight_update()
         try:
             with self._updater.weight_scope():
-                self._model.load_weights(self._as_saved(tensors))
+                self._model.load_weights(tensors)
         finally:
             incomplete = self._updater.end_weight_update(run_post_load=False)
         if incomplete:
             raise MismatchError(incomplete)
-
-
-def _unstacked(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
-    """Each expert's weights as views, through which a route can be traced."""
-    for name, tensor in tensors:
-        layer, _, kind = name.rpartition(".")
-        if not (layer.endswith(".mlp.experts") and kind in _STACKED):
-            yield name, tensor
-            continue
-        for number, expert in enumerate(tensor.unbind()):
-            for part, weight in zip(_STACKED[kind], expert.chunk(len(_STACKED[kind])), strict=True):
-                yield f"{layer}.{number}.{part}.weight", weight

@@ -13,6 +13,7 @@ from vllm.distributed import get_ep_group, get_tensor_model_parallel_rank, get_t
 
 from crosscard.errors import UsageError
 from crosscard.serving.holdings import storage_of
+from crosscard.serving.refusals import USE_AN_ADAPTER
 from crosscard.serving.trace import attributes_kept
 
 Tensors = Iterator[tuple[str, torch.Tensor]]
@@ -120,6 +121,27 @@ class _Loader:
 class LayerwiseLoader(_Loader):
     """Rebuilds each layer as it was created, loads and processes it, and copies the result into the live weights."""
 
+    @cached_property
+    def refusal(self) -> str | None:
+        """Why no whole weights can be loaded, where a trace would not show it. They can still be compared."""
+        from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+
+        with self._unwrapped():
+            layers = {path: module for path, module in self._model.named_modules() if _is_sym_int4(module)}
+        created = {path: get_layerwise_info(module).restore_metadata[0] for path, module in layers.items()}
+        # Its kernel recodes the experts in its first forward pass, and would read reloaded ones as recoded.
+        if experts := [path for path in layers if "w13_weight" in created[path]]:
+            return (
+                f"Under sym_int4, the server cannot reload experts such as {experts[0]!r}, so it takes no whole or "
+                f"merged weights. {USE_AN_ADAPTER} Or serve with --quantization fp8, or unquantised."
+            )
+        if spent := [path for path in layers if any(map(_loads_once, created[path].values()))]:
+            return (
+                f"Under sym_int4, layers such as {spent[0]!r} can be loaded only once, so the server takes no whole "
+                f"or merged weights. {USE_AN_ADAPTER} Or start it with VLLM_OFFLOAD_WEIGHTS_BEFORE_QUANT=1."
+            )
+        return None
+
     @contextmanager
     def as_created(self) -> Iterator[None]:
         from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
@@ -141,6 +163,9 @@ class LayerwiseLoader(_Loader):
                     # Online quantisation and unfinished reloads leave a wrapper that does nothing outside a reload.
                     while getattr(getattr(stand_in, "weight_loader", None), "__name__", "") == "online_process_loader":
                         stand_in.weight_loader = stand_in.weight_loader.__wrapped__
+                    # Intel's streaming loaders are spent. The layer's own shows as well where a tensor would go.
+                    if _loads_once(stand_in) or (_is_sym_int4(module) and name in ("w13_weight", "w2_weight")):
+                        stand_in.weight_loader = getattr(module, "weight_loader_v2", module.weight_loader)
                     if live.get(name) is not None:
                         stand_in = stand_ins.setdefault(id(live[name]), stand_in)
                     vars(module).pop(name, None)
@@ -199,7 +224,7 @@ class InPlaceLoader(_Loader):
         if quantization := self._config.model_config.quantization:
             raise UsageError(
                 f"This vLLM cannot reload a model quantised with {quantization}. "
-                "Serve it unquantised, or use vLLM 0.21 or later."
+                f"{USE_AN_ADAPTER} Or serve it unquantised, or use vLLM 0.21 or later."
             )
         with self._unwrapped(), _ipex_experts_as_created(self._model):
             yield
@@ -217,6 +242,16 @@ class InPlaceLoader(_Loader):
                 old = before.get(name)
                 if old is not None and old.data_ptr() != parameter.data_ptr() and old.shape == parameter.shape:
                     parameter.data = old.copy_(parameter.data)  # captured graphs hold the old address
+
+
+def _is_sym_int4(layer: torch.nn.Module) -> bool:
+    """Whether Intel's vLLM quantised this layer to 4 bits as it loaded it."""
+    scheme = getattr(getattr(layer, "quant_method", None), "quant_config", None)
+    return scheme is not None and hasattr(scheme, "get_name") and scheme.get_name() == "sym_int4"
+
+
+def _loads_once(parameter: torch.Tensor) -> bool:
+    return hasattr(parameter, "_streaming_patched")
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from crosscard.errors import UsageError
 from crosscard.integrations.vllm.loaders import loader_for
 from crosscard.integrations.vllm.worker import VLLMReceiver
 from crosscard.serving.fit import fit
-from crosscard.serving.readback import Reading, read_back
+from crosscard.serving.readback import Reading, gaps, read_back
 from crosscard.sync.format.manifest import parse_manifest
 
 
@@ -26,8 +26,9 @@ def answer(worker: Any, manifest: str) -> dict[str, Any]:
             raise UsageError(f"The server's weights are asleep. {target.wake_advice}, then ask again.")
         if rows := msgspec.json.decode(manifest):
             loader = loader_for(model, worker.vllm_config, target.device)
-            found = fit(model, parse_manifest(rows), target.parts, loader.as_created, loader.holds_last_shard)
-            readings.extend(read_back(model, found))
+            specs = parse_manifest(rows)
+            found = fit(model, specs, target.parts, loader.as_created, loader.holds_last_shard, whole=False)
+            readings.extend([*read_back(model, found), *gaps(found)])
         elif receiver.adapter:
             readings.extend(receiver.adapter.read_back())
 

@@ -1,14 +1,17 @@
 """A vLLM worker's model, as something that a receiver writes into."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 import torch
 
+from crosscard.errors import UsageError
 from crosscard.serving import target
 from crosscard.serving.fit import Parts
+from crosscard.serving.naming import Conversions, Tensors
+from crosscard.sync.format.manifest import TensorSpec
 
 logger = logging.getLogger("vllm.crosscard")  # under vLLM's logger, so that it reaches the server's log
 
@@ -28,8 +31,20 @@ class VLLMTarget(target.ModelTarget):
     def configure(self, config: Any) -> None:
         """Take note of the server's `VllmConfig`."""
         preserved = getattr(config.model_config, "sleep_preserve_parameter_names", None) or ()
-        self.parts = self.parts._replace(preserved=tuple(preserved))
+        self.parts = self.parts._replace(
+            preserved=tuple(preserved),
+            conversions=Conversions(config.model_config.hf_config),
+            text_conversions=Conversions(config.model_config.hf_text_config),
+        )
         self.has_graphs = getattr(config.compilation_config.cudagraph_mode, "name", "NONE") != "NONE"
+
+    def accept(self, manifest: Sequence[TensorSpec], whole: bool = True) -> dict[str, torch.dtype]:
+        if refusal := getattr(self._loader, "refusal", None):
+            raise UsageError(refusal)
+        return super().accept(manifest, whole)
+
+    def _as_loaded(self, tensors: Tensors) -> Iterator[tuple[str, torch.Tensor]]:
+        return self._fit.as_loaded(tensors)
 
 
 def _parts_of(model: Any) -> Parts:
@@ -41,18 +56,12 @@ def _parts_of(model: Any) -> Parts:
     if path and hasattr(language, "compute_logits"):  # text needs nothing outside it
         others = [name for name, _ in (*model.named_children(), *model.named_parameters(recurse=False))]
         towers += [name for name in others if name != path.partition(".")[0]]
-    return Parts(language=path and f"{path}.", towers=tuple(dict.fromkeys(towers)), renames=tuple(_renames(model)))
+    return Parts(
+        language=path and f"{path}.", towers=tuple(dict.fromkeys(towers)), levels=tuple(_levels(model, towers))
+    )
 
 
-def _renames(model: torch.nn.Module) -> Iterator[tuple[str, str]]:
-    """transformers 5 renames parts of some checkpoints as it loads them, and vLLM knows only the checkpoints' names."""
-    modules = dict(model.named_modules())
-    layers = {name.rpartition(".")[2] for name in modules}
-    if "block_sparse_moe" in layers and "mlp" not in layers:
-        yield ".mlp.", ".block_sparse_moe."
-    if any(vars(module).get("ckpt_gate_proj_name") == "w1" for module in modules.values()):
-        yield ".experts.gate_up_proj", ".experts.w13"
-        yield ".experts.down_proj", ".experts.w2"
-    if "vision_tower.vision_model" in modules:
-        yield "vision_tower.vision_model.", "vision_tower."
-        yield "vision_tower.", "vision_tower.vision_model."
+def _levels(model: torch.nn.Module, towers: Sequence[str]) -> Iterator[tuple[str, str]]:
+    for path, module in model.named_modules():
+        if path in towers and len(module._modules) == 1 and not module._parameters:
+            yield path.rpartition(".")[2], next(iter(module._modules))
