@@ -136,6 +136,22 @@ def test_transformers_4_and_5_agree_on_one_file():
 def test_transformers_4_misreads_the_rope_that_5_saved():
     new = config("llama", rope_theta=5e5)
     assert "rope_theta" in names(Older(**saved(new)), server(new))
+    new = config("llama", rope_parameters=YARN)
+    assert "rope.factor" in names(Older(**saved(new)), server(new))
+
+
+class Renaming(SimpleNamespace):
+    """A later release's class, with a name of its own for one kind of layer, and another default."""
+
+    def __init__(self, kinds, eps=1e-6):
+        super().__init__(kinds=[kind.replace("sparse", "indexed") for kind in kinds], eps=eps)
+
+
+def test_two_classes_may_word_one_file_differently_but_not_fill_it_in_so():
+    file = {"kinds": ["sparse", "dense"]}
+    served = server(SimpleNamespace(**file, eps=1e-5), file)
+    assert names(Renaming(**file), served) == ["eps"]
+    assert names(Renaming(["dense", "dense"], 1e-5), served) == ["kinds[0]"]
 
 
 def test_legacy_names_of_rope_are_the_same():

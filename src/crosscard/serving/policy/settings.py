@@ -18,6 +18,7 @@ from crosscard.serving.policy.config_form import Form, Values, form_of, levels, 
 from crosscard.serving.policy.generation import Generation
 
 _NOT_READ_AGAIN = ("quantization_config", "auto_map", "trust_remote_code")
+_WINDOWS = ("sliding_window", "use_sliding_window", "layer_types")
 
 
 class Settings(msgspec.Struct):
@@ -27,6 +28,8 @@ class Settings(msgspec.Struct):
     """What the model computes with."""
     given: Values = {}
     """What the config was made from."""
+    changed: list[str] = []
+    """The settings that a server holds otherwise than its class makes of what it was given."""
     reader: str = ""
     """The config's class."""
     model_type: str = ""
@@ -58,7 +61,9 @@ def settings_of(config: Any) -> dict[str, Any]:
         return {}
     reader = "" if isinstance(config, Mapping) else f"{type(config).__module__}:{type(config).__name__}"
     held = form_of(values, _is_older(type(config)))
-    return _to_dict(Settings(held, _to_give(values), reader, values.get("model_type") or ""))
+    return _to_dict(
+        Settings(held, _to_give(values), list(held.outer | held.text), reader, values.get("model_type") or "")
+    )
 
 
 def of_server(
@@ -77,7 +82,7 @@ def of_server(
     values = values_of(config)
     held = form_of(values)
     given = _to_give(values if saved is None else _merged(plain(saved), plain(overrides)))
-    if fresh := _read(type(config), given, older=False):
+    if fresh := _read(type(config), given):
         for live, read in ((held.text, fresh.text), (held.outer, fresh.outer)):
             # What it should hold and does not, it has dropped, or the file has changed since.
             live.update(dict.fromkeys(read.keys() - live.keys()))
@@ -85,7 +90,9 @@ def of_server(
     if window:
         kinds = [kind.replace("full_", "sliding_") for kind in held.text.get("layer_types") or ()]
         held.text |= {"sliding_window": window, "use_sliding_window": True, "layer_types": kinds or None}
-    return _to_dict(Settings(held, given, "", values.get("model_type") or "", longest, generation=adds))
+    as_read = fresh.outer | fresh.text if fresh else {}
+    changed = [name for name, value in (held.outer | held.text).items() if value != as_read.get(name)]
+    return _to_dict(Settings(held, given, changed, "", values.get("model_type") or "", longest, generation=adds))
 
 
 def generation_of(server: Mapping[str, Any]) -> Generation:
@@ -109,24 +116,20 @@ def differences(trainer: Mapping[str, Any], server: Mapping[str, Any]) -> list[s
 
 
 def _side_by_side(own: Settings, held: Form, served: Settings, live: Form) -> tuple[Values, Values]:
-    nested, served_nested = len(levels(own.given)) > 1, len(levels(served.given)) > 1
-    given = served.given if nested else levels(served.given)[-1]
-    reader = _class_named(own.reader)
-    if nested and not served_nested and not live.outer:
-        # The trainer's class is for a whole model, and the server has only the language model.
-        given = _with_text(own.given, given)
-    read = _read(reader, given, _is_older(reader))
     towers = bool(held.outer and live.outer)
     ours, theirs = (each.outer | each.text if towers else dict(each.text) for each in (held, live))
-    filled = read or form_of(given)
-    expected = filled.outer | filled.text
-    for name in ours.keys() - theirs.keys():
-        # With no class to fill in a default, nothing is known of it.
-        theirs[name] = expected.get(name, None if read or not own.reader else ours[name])
-    for name in theirs.keys() - ours.keys():
-        # The server's own note, or an older name of what the trainer holds under another.
-        if name not in expected and name not in ("sliding_window", "use_sliding_window", "layer_types"):
-            del theirs[name]
+    stated, expected = _as_the_trainer_reads(own, served)
+    if expected is None:  # so nothing is known of the defaults
+        expected = (ours if own.reader else {}) | stated
+    for name in ours.keys() | theirs.keys():
+        if name not in theirs:
+            theirs[name] = expected.get(name)
+        elif name not in ours:
+            acts = theirs.get("sliding_window") if name in _WINDOWS else name.startswith("rope") and name in stated
+            if name not in expected and not acts:  # the server's own note, or an older name that the trainer replaces
+                del theirs[name]
+        elif name not in served.changed and _same(ours[name], expected.get(name)) and _is_wording(name, ours[name]):
+            theirs[name] = ours[name]
 
     lacked = _towers(held) ^ _towers(live)
     for side in (ours, theirs):
@@ -135,11 +138,25 @@ def _side_by_side(own: Settings, held: Form, served: Settings, live: Form) -> tu
             # Without a tower, every axis of M-RoPE has the same position.
             if name.partition(".")[0] in lacked or (not towers and name.startswith("mrope_")):
                 del side[name]
-    kinds = [each for each in (served.model_type, *(each.get("model_type") for each in levels(served.given))) if each]
-    mine = [own.model_type, *(each.get("model_type") for each in levels(own.given))]
-    if own.model_type and kinds and not _families(kinds) & _families(mine):
-        ours["model_type"], theirs["model_type"] = own.model_type, kinds[0]
+    if own.model_type and served.model_type and not _families(own) & _families(served):
+        ours["model_type"], theirs["model_type"] = own.model_type, served.model_type
     return ours, theirs
+
+
+def _as_the_trainer_reads(own: Settings, served: Settings) -> tuple[Values, Values | None]:
+    """What the server was given, before and after the trainer's class has filled it in."""
+    given, reader = served.given, _class_named(own.reader)
+    if len(levels(own.given)) == 1:
+        given = levels(given)[-1]
+    elif len(levels(given)) == 1 and not (served.held and served.held.outer):
+        given = _with_text(own.given, given)  # the server has the language model alone
+    stated, read = form_of(given), _read(reader, given, _is_older(reader))
+    return stated.outer | stated.text, read.outer | read.text if read else None
+
+
+def _is_wording(name: str, value: Any) -> bool:
+    """Whether two classes may put this differently and mean the same. Sizes show in the tensors."""
+    return name.endswith("_size") or all(isinstance(each, str) for each in (value if type(value) is list else [value]))
 
 
 def _within(settings: Values, longest: int | None) -> None:
@@ -165,7 +182,8 @@ def _towers(form: Form) -> set[str]:
     return {name.partition(".")[0] for name, value in form.outer.items() if "_config." in name and value is not None}
 
 
-def _families(model_types: list[Any]) -> set[str]:
+def _families(side: Settings) -> set[str]:
+    model_types = [side.model_type, *(each.get("model_type") for each in levels(side.given))]
     return {str(each).removesuffix("_text") for each in model_types if each}
 
 
@@ -174,7 +192,7 @@ def _with_text(values: Values, text: Values) -> Values:
     return {k: _with_text(v, text) if v is inner[0] else v for k, v in values.items()} if inner else text
 
 
-def _read(reader: Any, given: Values, older: bool) -> Form | None:
+def _read(reader: Any, given: Values, older: bool = False) -> Form | None:
     try:
         return form_of(values_of(reader(**restored(given))), older)
     except Exception:  # each class has checks of its own, and there may be no class
