@@ -70,6 +70,8 @@ def test_a_trainers_names_and_a_checkpoints_give_what_a_fresh_load_gives(name, s
         assert found.equal and not found.different and not found.absent
         if weights is not first:
             assert_same(model, expected)
+    for key, indices in expected.named_buffers():
+        assert indices.is_floating_point() or torch.equal(model.get_buffer(key), indices), key
 
 
 @pytest.mark.parametrize("name", ["granitemoehybrid", "deepseek_v2"])

@@ -175,7 +175,7 @@ class LayerwiseLoader(_Loader):
     def _reload(self, tensors: Tensors, layers: Sequence[torch.nn.Module] | None) -> None:
         from vllm.model_executor.model_loader import reload
 
-        with self._reloading(layers), self._views_set_aside(layers):
+        with self._reloading(layers), self._buffers_set_aside(layers):
             with self._device, self._only(layers):
                 getattr(reload, "start_reload", reload.initialize_layerwise_reload)(self._model)
             try:
@@ -188,24 +188,24 @@ class LayerwiseLoader(_Loader):
             self._finish(reload, layers)
 
     @cached_property
-    def _views(self) -> list[tuple[torch.nn.Module, str]]:
-        """The buffers that are views of a parameter, as Mamba's `conv_weights` is."""
+    def _unloaded(self) -> list[tuple[torch.nn.Module, str]]:
+        """The buffers that no load writes: views of a parameter, as Mamba's `conv_weights`, and CLIP's positions."""
         weights = {storage_of(each) for each in self._model.parameters() if each.numel()}
         return [
             (module, name)
             for module in self._model.modules()
             for name, buffer in module.named_buffers(recurse=False)
-            if storage_of(buffer) in weights
+            if storage_of(buffer) in weights or _is_constant(module, name)
         ]
 
     @contextmanager
-    def _views_set_aside(self, layers: Sequence[torch.nn.Module] | None) -> Iterator[None]:
+    def _buffers_set_aside(self, layers: Sequence[torch.nn.Module] | None) -> Iterator[None]:
         """vLLM 0.21 fills a reloaded layer's buffers from uninitialised memory, and through a view, the parameter."""
         with ExitStack() as undo:
-            for module, name in self._views:
-                if (layers is None or module in layers) and (view := module._buffers.get(name)) is not None:
-                    undo.callback(module._buffers.__setitem__, name, view)
-                    module._buffers[name] = torch.empty_like(view)
+            for module, name in self._unloaded:
+                if (layers is None or module in layers) and (buffer := module._buffers.get(name)) is not None:
+                    undo.callback(module._buffers.__setitem__, name, buffer)
+                    module._buffers[name] = buffer.clone()
             yield
 
     def _finish(self, reload: Any, layers: Sequence[torch.nn.Module] | None) -> None:
@@ -242,6 +242,12 @@ class InPlaceLoader(_Loader):
                 old = before.get(name)
                 if old is not None and old.data_ptr() != parameter.data_ptr() and old.shape == parameter.shape:
                     parameter.data = old.copy_(parameter.data)  # captured graphs hold the old address
+
+
+def _is_constant(layer: Any, name: str) -> bool:
+    """Whether this buffer holds indices that are in no checkpoint, and that no quantisation makes."""
+    unsaved = name in layer._non_persistent_buffers_set
+    return unsaved and not layer._buffers[name].is_floating_point() and not hasattr(layer, "quant_method")
 
 
 def _is_sym_int4(layer: torch.nn.Module) -> bool:
