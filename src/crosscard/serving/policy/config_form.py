@@ -14,15 +14,16 @@ _CANNOT_MATTER = re.compile(
     "|".join(
         (
             # Where it came from, and notes that tools leave
-            r"_.*|.*_version|.*_path|architectures|auto_map|custom_pipelines|tokenizer_class|processor_class|prefix",
+            r"_.*|(transformers|peft|trl|torch|vllm)_version|.*_path|architectures|auto_map|custom_pipelines|prefix",
+            r"(tokenizer|processor)_class|keys_to_ignore_at_inference|ignore_keys_at_rope_validation",
             r"unsloth.*|transformers\.js_config|is_llama_config|model_name|task_specific_params|finetuning_task",
             # Precision, kernels and placement
             r"(.*_)?dtype|use_bfloat16|.*quantization.*|compression_config|.*_implementation|(use_)?flash_attn.*",
-            r"use_(mamba_kernels|mambapy|associative_scan|kernels)|(mamba_)?chunk_size(_feed_forward)?|.*_[tpe]p_plan",
-            r"distributed_config|fusion_config|pretraining_tp|ep_size|torchscript|tf_legacy_loss|pruned_heads",
+            r"use_(mamba_kernels|mambapy|associative_scan|kernels)|mamba_chunk_size|chunk_size_feed_forward",
+            r".*_[tpe]p_plan|distributed_config|fusion_config|pretraining_tp|ep_size|torchscript|tf_legacy_loss|pruned_heads",
             # Training, and the first values of the weights
             r".*(dropout|pdrop|layerdrop|drop_path|drop_rate|jitter).*|(.*_)?(loss|aux)(_.*)?|ignore_index",
-            r"(.*_)?(init|initializer)(_.*)?|rescale_prenorm_residual|time_step_(min|max|floor)|.*checkpointing.*",
+            r"initializer_.*|init_(std|device|method)|.*_init_(value|std)|rescale_prenorm_residual|.*checkpointing.*",
             # What a forward pass returns, and heads that do not generate
             r"use_cache|cache_implementation|return_dict.*|output_(attentions|hidden_states|router_logits|scores|past)",
             r"(num_)?logits_to_keep|id2label|label2id|num_labels|problem_type|summary_.*|value_head_prefix",
@@ -37,10 +38,13 @@ _CANNOT_MATTER = re.compile(
             # A limit on a request, but for RoPE's use of it
             r"max_position_embeddings",
             # Compared at the top alone, as towers go by several names
-            r"model_type|ignore_keys_at_rope_validation",
+            r"model_type",
         )
     )
 )
+_MATTER_HERE = (("phimoe", "router_jitter_noise"),)
+_OLDER_DEFAULTS = {"top_k": 50, "add_cross_attention": False, "is_encoder_decoder": False}
+"""Transformers 4 puts these in every config. Another value is the model's own."""
 _INNER = ("thinker_config", "text_config", "llm_config", "language_config")
 """The way down to a language model's own config."""
 _ROPE_TYPES = {"mrope": "default", "su": "longrope", "deepseek_yarn": "yarn", "deepseek_llama_scaling": "yarn"}
@@ -115,10 +119,10 @@ def form_of(values: Values, older: bool = False) -> Form:
 def _flat(values: Values, older: bool) -> Iterator[tuple[str, Any]]:
     values = {name: value for name, value in values.items() if value is not None and name not in _INNER}
     yield from _rope(values, older)
-    if values.get("top_k") == 50:  # `generate`'s default. Any other is a router's.
-        del values["top_k"]
     for name, value in values.items():
-        if _CANNOT_MATTER.fullmatch(name):
+        if _CANNOT_MATTER.fullmatch(name) and (values.get("model_type"), name) not in _MATTER_HERE:
+            continue
+        if value == _OLDER_DEFAULTS.get(name):
             continue
         if isinstance(value, dict) and "__float__" not in value:
             yield from ((f"{name}.{inner}", each) for inner, each in _flat(value, older))

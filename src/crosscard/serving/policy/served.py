@@ -5,13 +5,13 @@ from typing import Any
 
 import msgspec
 
-NOISE_OF_8_BITS = 0.04
-NOISE_OF_4_BITS = 0.12
+_NOISE_OF_8_BITS = 0.04
+_NOISE_OF_4_BITS = 0.12
 
 
 def noise_of(bits: float) -> float:
     """The relative error of values that are quantised to this width. An 8-bit float keeps only four of its bits."""
-    return max(NOISE_OF_8_BITS, NOISE_OF_4_BITS * 2.0 ** (4 - bits))
+    return max(_NOISE_OF_8_BITS, _NOISE_OF_4_BITS * 2.0 ** (4 - bits))
 
 
 class ServedModel(msgspec.Struct, frozen=True):

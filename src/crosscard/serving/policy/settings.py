@@ -19,6 +19,8 @@ from crosscard.serving.policy.generation import Generation
 
 _NOT_READ_AGAIN = ("quantization_config", "auto_map", "trust_remote_code")
 _WINDOWS = ("sliding_window", "use_sliding_window", "layer_types")
+_RECIPES = ("sliding_window_pattern", "full_attn_idxs", "full_attention_interval")
+"""What a class makes `layer_types` from, where a file has none."""
 
 
 class Settings(msgspec.Struct):
@@ -32,7 +34,8 @@ class Settings(msgspec.Struct):
     """The settings that a server holds otherwise than its class makes of what it was given."""
     reader: str = ""
     """The config's class."""
-    model_type: str = ""
+    model_types: list[str] = []
+    """From the outermost config down to the language model's."""
     longest: int | None = None
     """The most tokens that a server takes in a sequence."""
     sampling: Values | None = None
@@ -61,9 +64,7 @@ def settings_of(config: Any) -> dict[str, Any]:
         return {}
     reader = "" if isinstance(config, Mapping) else f"{type(config).__module__}:{type(config).__name__}"
     held = form_of(values, _is_older(type(config)))
-    return _to_dict(
-        Settings(held, _to_give(values), list(held.outer | held.text), reader, values.get("model_type") or "")
-    )
+    return _to_dict(Settings(held, _to_give(values), list(held.outer | held.text), reader, _model_types(values)))
 
 
 def of_server(
@@ -86,13 +87,15 @@ def of_server(
         for live, read in ((held.text, fresh.text), (held.outer, fresh.outer)):
             # What it should hold and does not, it has dropped, or the file has changed since.
             live.update(dict.fromkeys(read.keys() - live.keys()))
-            live.update({name: read.get(name) for name in live if re.fullmatch(restated, name)})
+            for name in [name for name in live if re.fullmatch(restated, name)]:
+                live.pop(name)
+                live.update({name: read[name]} if name in read else {})
     if window:
         kinds = [kind.replace("full_", "sliding_") for kind in held.text.get("layer_types") or ()]
         held.text |= {"sliding_window": window, "use_sliding_window": True, "layer_types": kinds or None}
     as_read = fresh.outer | fresh.text if fresh else {}
     changed = [name for name, value in (held.outer | held.text).items() if value != as_read.get(name)]
-    return _to_dict(Settings(held, given, changed, "", values.get("model_type") or "", longest, generation=adds))
+    return _to_dict(Settings(held, given, changed, "", _model_types(values), longest, generation=adds))
 
 
 def generation_of(server: Mapping[str, Any]) -> Generation:
@@ -116,8 +119,25 @@ def differences(trainer: Mapping[str, Any], server: Mapping[str, Any]) -> list[s
 
 
 def _side_by_side(own: Settings, held: Form, served: Settings, live: Form) -> tuple[Values, Values]:
-    towers = bool(held.outer and live.outer)
-    ours, theirs = (each.outer | each.text if towers else dict(each.text) for each in (held, live))
+    towers = {name.partition(".")[0] for name in held.outer | live.outer if "_config." in name}
+    here, there = (towers & _parts(each) for each in (held, live))
+    multimodal = bool(here & there or (held.outer and live.outer))
+    ours, theirs = (each.outer | each.text if multimodal else dict(each.text) for each in (held, live))
+    _read_alike(own, ours, served, theirs)
+    for side in (ours, theirs):
+        _within(side, served.longest)
+        for name in list(side):
+            # Without a tower, every axis of M-RoPE has the same position.
+            if name.partition(".")[0] in here ^ there or (not multimodal and name.startswith("mrope_")):
+                del side[name]
+    if own.model_types and served.model_types and not _families(own) & _families(served):
+        ours["model_type"], theirs["model_type"] = own.model_types[0], served.model_types[0]
+    return ours, theirs
+
+
+def _read_alike(own: Settings, ours: Values, served: Settings, theirs: Values) -> None:
+    """Take out of `theirs` what differs only by the class that read it."""
+    older = _is_older(_class_named(own.reader))
     stated, expected = _as_the_trainer_reads(own, served)
     if expected is None:  # so nothing is known of the defaults
         expected = (ours if own.reader else {}) | stated
@@ -125,22 +145,16 @@ def _side_by_side(own: Settings, held: Form, served: Settings, live: Form) -> tu
         if name not in theirs:
             theirs[name] = expected.get(name)
         elif name not in ours:
-            acts = theirs.get("sliding_window") if name in _WINDOWS else name.startswith("rope") and name in stated
+            unread = older and name.startswith("rope") and name in stated
+            acts = theirs.get("sliding_window") if name in _WINDOWS else unread
             if name not in expected and not acts:  # the server's own note, or an older name that the trainer replaces
                 del theirs[name]
-        elif name not in served.changed and _same(ours[name], expected.get(name)) and _is_wording(name, ours[name]):
-            theirs[name] = ours[name]
-
-    lacked = _towers(held) ^ _towers(live)
-    for side in (ours, theirs):
-        _within(side, served.longest)
-        for name in list(side):
-            # Without a tower, every axis of M-RoPE has the same position.
-            if name.partition(".")[0] in lacked or (not towers and name.startswith("mrope_")):
-                del side[name]
-    if own.model_type and served.model_type and not _families(own) & _families(served):
-        ours["model_type"], theirs["model_type"] = own.model_type, served.model_type
-    return ours, theirs
+        else:
+            same_file = name not in served.changed and _same(ours[name], expected.get(name))
+            # A class may put what a file says in other words or units. A number that it adds must be the same.
+            shown_by_tensors = name.endswith(("hidden_size", "intermediate_size"))
+            if same_file and (_is_words(ours[name]) or _same(ours[name], stated.get(name)) or shown_by_tensors):
+                theirs[name] = ours[name]
 
 
 def _as_the_trainer_reads(own: Settings, served: Settings) -> tuple[Values, Values | None]:
@@ -154,15 +168,16 @@ def _as_the_trainer_reads(own: Settings, served: Settings) -> tuple[Values, Valu
     return stated.outer | stated.text, read.outer | read.text if read else None
 
 
-def _is_wording(name: str, value: Any) -> bool:
-    """Whether two classes may put this differently and mean the same. Sizes show in the tensors."""
-    return name.endswith("_size") or all(isinstance(each, str) for each in (value if type(value) is list else [value]))
+def _is_words(value: Any) -> bool:
+    return all(isinstance(each, str) for each in (value if isinstance(value, list) else [value]))
 
 
 def _within(settings: Values, longest: int | None) -> None:
     """Leave the windows as they act on a sequence of up to `longest` tokens."""
     kinds, window = settings.pop("layer_types", None) or [], settings.pop("sliding_window", None)
     switched_on, first = settings.pop("use_sliding_window", None), settings.pop("max_window_layers", None)
+    for recipe in _RECIPES if kinds else ():
+        settings.pop(recipe, None)
     slides = any("sliding" in str(kind) for kind in kinds) if "full_attention" in kinds else switched_on is not False
     if slides and window and not (longest and isinstance(window, int) and window >= longest):
         settings["sliding_window"] = window
@@ -178,13 +193,16 @@ def _within(settings: Values, longest: int | None) -> None:
         settings.pop("attn_temperature_tuning", None)
 
 
-def _towers(form: Form) -> set[str]:
-    return {name.partition(".")[0] for name, value in form.outer.items() if "_config." in name and value is not None}
+def _parts(form: Form) -> set[str]:
+    return {name.partition(".")[0] for name, value in (form.outer | form.text).items() if value is not None}
+
+
+def _model_types(values: Values) -> list[str]:
+    return [str(each["model_type"]) for each in levels(values) if each.get("model_type")]
 
 
 def _families(side: Settings) -> set[str]:
-    model_types = [side.model_type, *(each.get("model_type") for each in levels(side.given))]
-    return {str(each).removesuffix("_text") for each in model_types if each}
+    return {each.removesuffix("_text") for each in (*side.model_types, *_model_types(side.given))}
 
 
 def _with_text(values: Values, text: Values) -> Values:
@@ -194,7 +212,8 @@ def _with_text(values: Values, text: Values) -> Values:
 
 def _read(reader: Any, given: Values, older: bool = False) -> Form | None:
     try:
-        return form_of(values_of(reader(**restored(given))), older)
+        values = restored(given)
+        return form_of(values_of(reader.from_dict(values) if hasattr(reader, "from_dict") else reader(**values)), older)
     except Exception:  # each class has checks of its own, and there may be no class
         return None
 

@@ -5,12 +5,14 @@ Their files say little: each release of Transformers saves the same tokenizer in
 
 import json
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from crosscard.errors import UsageError
 from crosscard.serving.http_api import ErrorReply, HttpApi
+from crosscard.serving.policy import saved
 from crosscard.serving.policy.generation import Generation
 
 Tokens = list[int] | None
@@ -50,7 +52,7 @@ def load(folder: Path) -> Any:
     if not any((folder / name).is_file() for name in _FILES):
         return None
     try:
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        found = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # each tokenizer's library has errors of its own
         if "trust_remote_code" in str(error):
             return None
@@ -58,6 +60,10 @@ def load(folder: Path) -> Any:
             f"transformers cannot read the tokenizer in {folder} ({error!s:.200}). Save it again, or go on without "
             "comparing it, with --ignore-config."
         ) from error
+    # A server prefers a processor's template, which older releases saved apart.
+    if not (folder / "chat_template.jinja").exists() and (apart := saved.read(str(folder), None, "chat_template.json")):
+        found.chat_template = apart.get("chat_template", found.chat_template)
+    return found
 
 
 def differences(own: Any, stops: Sequence[int], api: HttpApi, server: Generation) -> Iterator[str]:
@@ -88,10 +94,10 @@ def differences(own: Any, stops: Sequence[int], api: HttpApi, server: Generation
             return None
 
     def compare(what: str, request: dict[str, Any]) -> Iterator[str]:
-        mine, served = _answer(own, request), ask(request)
+        mine, served = _answers(own, request), ask(request)
         # What the server's flags or its release make of its own files, they would make of the same files again.
-        if mine != served and (started_with() is None or _answer(started_with(), request) != mine):
-            yield f"{what} {_contrast(mine, served, own.convert_ids_to_tokens)}"
+        if served not in mine and (started_with() is None or _answers(started_with(), request) != mine):
+            yield f"{what} {_contrast(mine[0], served, own.convert_ids_to_tokens)}"
 
     def vocabulary() -> Iterator[str]:
         yield from compare("the tokenizer gives", {"prompt": _TEXT})
@@ -114,21 +120,23 @@ def differences(own: Any, stops: Sequence[int], api: HttpApi, server: Generation
         yield found
 
 
-def _answer(tokenizer: Any, request: dict[str, Any]) -> Tokens:
-    """What a server with this tokenizer would answer."""
+def _answers(tokenizer: Any, request: dict[str, Any]) -> list[Tokens]:
+    """What a server with this tokenizer may answer: it gives a template each message whole, or in parts."""
     if "prompt" in request:
-        return list(tokenizer(request["prompt"], verbose=False)["input_ids"])
-    try:
-        text = tokenizer.apply_chat_template(
-            request["messages"],
-            tools=request.get("tools"),
-            add_generation_prompt=request.get("add_generation_prompt", True),
-            tokenize=False,
-            **request.get("chat_template_kwargs", {}),
-        )
-    except Exception:  # a template raises what it likes
-        return None
-    return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+        return [list(tokenizer(request["prompt"], verbose=False)["input_ids"])]
+    in_parts = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in request["messages"]]
+    found: list[Tokens] = []
+    for messages in (request["messages"], in_parts):
+        with suppress(Exception):  # a template raises what it likes
+            text = tokenizer.apply_chat_template(
+                messages,
+                tools=request.get("tools"),
+                add_generation_prompt=request.get("add_generation_prompt", True),
+                tokenize=False,
+                **request.get("chat_template_kwargs", {}),
+            )
+            found.append(list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]))
+    return found or [None]
 
 
 def _for_http(value: Any) -> Any:
