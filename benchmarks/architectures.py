@@ -1,10 +1,16 @@
-"""Syncs small random models of popular architectures to real vLLM servers, and checks each one's behaviour.
+"""Syncs small random models of popular architectures to real vLLM servers, and sees that no check objects.
 
     python benchmarks/architectures.py --card --jobs 16 [CASE ...]
 
-A case is ARCHITECTURE, trained in float32 and served in bf16, or ARCHITECTURE:PRECISION, trained in bf16. Each starts
-a server, syncs a model that has taken a large step, then syncs a small one. `wrong` is the gap before the first sync,
-which the check must object to. A vision-language case needs torchvision, and then syncs a text-only trainer too.
+A case is ARCHITECTURE:PRECISION, the server's. Its trainers take turns at one server, each with the default checks:
+
+- lora: an adapter on all linear layers, zero and then trained. Where the server cannot take it, it is merged.
+- qlora: the same over a 4-bit base, on the layers of attention. It needs bitsandbytes.
+- mended: lora, over a base with new embedding rows and one changed layer. It must be refused under fp8.
+- full: a large step and then a small one, in float32 for a bf16 server and else in bf16.
+
+A cell gives the widest of several checks, as a share of what is allowed. `wrong` is the same before the full trainer's
+first sync, and must exceed 1. A vision-language case needs torchvision, and may sync a text-only trainer too.
 """
 
 import argparse
@@ -13,11 +19,11 @@ import multiprocessing
 import os
 import sys
 import tempfile
-import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
@@ -27,6 +33,7 @@ from crosscard.serving.policy import check
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # for the tests' models and servers
 
+from tests.lora.adapters import step
 from tests.vllm import architectures, models, serving
 
 PRECISIONS = {
@@ -34,12 +41,21 @@ PRECISIONS = {
     "fp16": ("--dtype", "float16"),
     "fp8": ("--dtype", "bfloat16", "--quantization", "fp8"),
 }
-VARIED = ("qwen3", "qwen3_moe", "lfm2", "qwen2_5_vl")
-CASES = [*architectures.ARCHITECTURES, *(f"{name}:{precision}" for name in VARIED for precision in ("fp16", "fp8"))]
+CASES = [f"{name}:{precision}" for precision in PRECISIONS for name in architectures.ARCHITECTURES]
 TEXT_ONLY = ("gemma3", "qwen3_5")
 CARD_FLAGS = ("--enforce-eager", "--gpu-memory-utilization", "0.02")
 VISION_FLAGS = ("--skip-mm-profiling", "--limit-mm-per-prompt", '{"image": 1, "video": 0}')
-COLUMNS = ("case", "kind", "sync", "gap", "typical", "allowed", "wrong", "check ms", "note")
+COLUMNS = ("case", "lora", "qlora", "mended", "full", "text-only", "wrong", "note")
+CHECKS = 4
+
+
+def takes_adapters(path):
+    from vllm.config import ModelConfig
+    from vllm.model_executor.models import registry, supports_lora
+
+    with mock.patch.object(registry, "_run_in_subprocess", lambda inspect: inspect()):
+        config = ModelConfig(path, skip_tokenizer_init=True)
+        return supports_lora(config.registry.resolve_model_cls(config.architectures, config)[0])
 
 
 def flags_for(name, precision, on_card):
@@ -55,59 +71,118 @@ def flags_for(name, precision, on_card):
     return flags
 
 
-def try_trainer(server, model):
-    with crosscard.VLLMSync(server.url, address=server.address, delta=True, check=None, timeout=120) as sync:
+def widest(sync, model):
+    (server,) = sync._servers
+    gaps = [
+        check.gap_of(model, check.ask(server, model, seed), sync._policy.noise) for seed in range(100, 100 + CHECKS)
+    ]
+    return max(max(gap.scoring, gap.decoding) / gap.allowed for gap in gaps)
+
+
+def connect(server):
+    return crosscard.VLLMSync(server.url, address=server.address, delta=True, timeout=300)
+
+
+def try_adapter(server, base, targets="all-linear"):
+    import peft
+
+    model = peft.get_peft_model(base, peft.LoraConfig(r=8, lora_alpha=16, target_modules=targets))
+    with connect(server) as sync:
+        sent = len(sync.send(model).repaired)
+        sync.send(step(model))
+        way = "alone" if sync.model_name == "crosscard-adapter" else "merged"
+        return f"{widest(sync, model):.2f} {way}" + f" +{sent}" * bool(sent)
+
+
+def try_mended(server, base, quantised):
+    weights = [each for each in base.get_decoder().parameters() if each.ndim == 2]
+    for tensor in base.get_input_embeddings().weight, weights[-1]:
+        tensor.data[:20].normal_(0, 0.1)
+    try:
+        cell = try_adapter(server, base, attention_of(base))
+    except crosscard.MismatchError as error:
+        if quantised and "base is not the trainer's" in str(error):
+            return "refused"
+        raise
+    return f"FAILED: accepted, {cell}" if quantised and "alone" in cell else cell
+
+
+def try_full(server, model, row):
+    with connect(server) as sync:
         next(models.training_steps(model, 2e-2))
-        wrong = sync.check(model)
+        sync.wait_for_servers()
+        answer = check.ask(sync._servers[0], model)
         sync.send(model)
+        wrong = check.gap_of(model, answer, sync._policy.noise)
+        row.setdefault("wrong", "FAILED: passes" if wrong.passes else f"{wrong.scoring / wrong.allowed:.0f}")
         next(models.training_steps(model, 3e-6))
         report = sync.send(model)
-        for _ in range(2):  # the first warms up
-            started = time.perf_counter()
-            (gap,) = check.measure(model, sync._servers, sync._policy.noise)()
-            seconds = time.perf_counter() - started
-    reason = next(iter(report.fallback.values()), report.dense_reason)
-    note = reason or ("copies renewed" if "again after each sync" in server.log else "")
-    if not gap.typical <= gap.allowed < wrong:
-        note = "FAILED: " + ("a wrong policy would pass" if gap.typical <= gap.allowed else "the check objects")
-    with crosscard.VLLMSync(server.url, address=server.address, check="raise") as sync:
-        try:
-            sync.send(model)
-        except crosscard.MismatchError as error:
-            note = f"FAILED: {error}"
-    figures = {"gap": gap.mean, "typical": gap.typical, "allowed": gap.allowed, "wrong": wrong}
-    row = {"sync": "fallback" if report.fallback else report.mode, "check ms": f"{seconds * 1e3:.0f}", "note": note}
-    return row | {name: f"{value:.2g}" for name, value in figures.items()}
+        return f"{widest(sync, model):.2f} {'fallback' if report.fallback else report.mode}"
+
+
+def attention_of(model):
+    """What any server adapts, whatever the towers are called."""
+    text = set(model.get_decoder().modules())
+    layers = (name for name, each in model.named_modules() if each in text and isinstance(each, torch.nn.Linear))
+    return [name for name in layers if ".self_attn." in name]
+
+
+def in_four_bits(path, device):
+    import transformers as hf
+
+    four = hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16)
+    kind = type(architectures.load(path))
+    # Mamba's layers read their projections' weights, so users leave those whole.
+    four.llm_int8_skip_modules = ["lm_head", ".*mamba", ".*router", ".*gate$"]
+    return kind.from_pretrained(path, quantization_config=four, dtype=torch.bfloat16, device_map={"": device})
 
 
 def run_case(case, folder, on_card):
-    """In a process of its own. Each row goes to a file as soon as it is known."""
+    """In a process of its own. Each cell goes to a file as soon as it is known."""
     with open(folder / "trainer.log", "w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     torch.set_num_threads(1)
     name, _, precision = case.partition(":")
     device = torch.accelerator.current_accelerator() if on_card else "cpu"
-    dtype = torch.bfloat16 if precision else torch.float32
+    dtype = torch.float32 if precision == "bf16" else torch.bfloat16
     path = architectures.save(name, folder / "model", processor=True)
-    flags = flags_for(name, precision or "bf16", on_card)
-    variables = {"OMP_NUM_THREADS": "1", "VLLM_USE_DEEP_GEMM": "0"}
+    lora = takes_adapters(path)
+    flags = [*flags_for(name, precision, on_card), *["--enable-lora"] * lora]
+    variables = {"OMP_NUM_THREADS": "1", "VLLM_USE_DEEP_GEMM": "0"} | serving.ONE_PROCESS
     server = serving.Served(path, folder, *flags, address=folder / "sync", on_card=on_card, **variables).start()
+
+    def load(**options):
+        return architectures.load(path, dtype, **options).to(device)
+
+    def qlora():
+        base = in_four_bits(path, device)
+        return try_adapter(server, base, attention_of(base))
+
+    row = {"case": case}
+    trainers = {"qlora": qlora} if lora else {}
+    trainers["mended"] = lambda: try_mended(server, load(), precision == "fp8")
+    trainers["lora"] = lambda: try_adapter(server, load())  # which may merge, and so comes after those that cannot
+    trainers["full"] = lambda: try_full(server, load(), row)
+    if name in TEXT_ONLY:
+        trainers["text-only"] = lambda: try_full(server, load(text_only=True), row)
     try:
-        trainers = {architectures.ARCHITECTURES[name].kind: architectures.load(path, dtype).to(device)}
-        if name in TEXT_ONLY:
-            trainers["text-only trainer"] = architectures.load(path, dtype, text_only=True).to(device)
-            next(models.training_steps(trainers["text-only trainer"], 1e-2))  # or it would equal the first
         server.wait()
-        for kind, model in trainers.items():
-            row = {"case": case, "kind": kind} | try_trainer(server, model)
-            with open(folder / "rows", "a") as rows:
-                print(json.dumps(row), file=rows)
-    except Exception:
-        traceback.print_exc()
-        raise SystemExit(1) from None
+        for kind, trainer in trainers.items():
+            try:
+                row[kind] = trainer()
+            except Exception as error:
+                traceback.print_exc()
+                row[kind] = f"FAILED: {type(error).__name__}: {error}"
+            (folder / "row").write_text(json.dumps(row))
     finally:
         server.kill()
+
+
+def has_failed(row):
+    """A check's share above 1 counts, though it takes two in a row to stop a run."""
+    shares = (row.get(column, "0").split()[0] for column in COLUMNS[1:6])
+    return "FAILED" in "".join(row.values()) or any(each != "refused" and not float(each) <= 1 for each in shares)
 
 
 def supervise(case, context, arguments):
@@ -120,14 +195,14 @@ def supervise(case, context, arguments):
             for each in [*psutil.Process(process.pid).children(recursive=True), process]:
                 with suppress(psutil.Error):
                     each.kill()
-        rows = [json.loads(line) for path in folder.glob("rows") for line in path.read_text().splitlines()]
+        row = next((json.loads(path.read_text()) for path in folder.glob("row")), {"case": case})
         if late or process.exitcode:
-            rows.append({"case": case, "note": f"FAILED: {'timed out' if late else 'see its log'}"})
-        if any(row["note"].startswith("FAILED") for row in rows):
+            row["note"] = f"FAILED: {'timed out' if late else 'see its log'}"
+        if has_failed(row):
             arguments.logs.mkdir(parents=True, exist_ok=True)
             logs = [path.read_text(errors="replace") for path in sorted(folder.glob("*.log"))]
             (arguments.logs / f"{case.replace(':', '-')}.log").write_text("\n".join(logs))
-        return rows
+        return row
 
 
 def main():
@@ -139,17 +214,19 @@ def main():
     parser.add_argument("--logs", type=Path, default=Path("architecture-logs"), help="where failures' logs go")
     arguments = parser.parse_args()
     for name, _, precision in (case.partition(":") for case in arguments.cases):
-        if name not in architectures.ARCHITECTURES or (precision or "bf16") not in PRECISIONS:
+        if name not in architectures.ARCHITECTURES or precision not in PRECISIONS:
             parser.error(f"choose from {', '.join(architectures.ARCHITECTURES)}, with {', '.join(PRECISIONS)}")
+    if not arguments.card:
+        os.environ["VLLM_TARGET_DEVICE"] = "cpu"
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["transformers.modeling_utils", "crosscard.serving.client"])
+    context.set_forkserver_preload(["transformers.modeling_utils", "crosscard.serving.client", "peft", "vllm.config"])
     with ThreadPoolExecutor(arguments.jobs) as pool:
         results = pool.map(lambda case: supervise(case, context, arguments), arguments.cases or CASES)
         print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
         failed = False
-        for row in (row for rows in results for row in rows):
+        for row in results:
             print(f"| {' | '.join(row.get(column, '')[:160] for column in COLUMNS)} |", flush=True)
-            failed |= row["note"].startswith("FAILED")
+            failed |= has_failed(row)
     return int(failed)
 
 

@@ -136,18 +136,30 @@ def test_an_abandoned_block_fails_its_sync():
 
 
 def test_each_reason_for_a_dense_sync_is_a_warning_once(caplog):
-    watch = Watch(PolicyGuard(None, None, "warn"))
+    watch = Watch(PolicyGuard(None, None, "warn"), [])
     reasons = ["the first sync is dense", None, "about 9.5% changed", "about 12.1% changed", "vLLM repacks 'w'"]
     for version, reason in enumerate(reasons, 1):
         watch.report(Report(version, "dense" if reason else "delta", 0, 0.0, dense_reason=reason))
     assert caplog.messages == [f"Version {number} was sent dense: {reasons[number - 1]}." for number in (3, 5)]
 
 
+GAP = "sampling/sampling_logp_difference/mean"
+
+
 def test_a_wide_gap_in_the_samples_is_reported_as_check_asks(caplog):
-    name = "sampling/sampling_logp_difference/mean"
-    watch = Watch(PolicyGuard(None, None, "warn"))
+    watch = Watch(PolicyGuard(None, None, "warn"), [])
     for gap, temperature in [(0.03, 1.0), (0.3, 0.2), (4.0, 1.0), (4.5, 1.0)]:
-        watch.logs({name: gap}, temperature)
-    assert [f"{name} is 4," in message for message in caplog.messages] == [True]
-    with pytest.raises(MismatchError, match="--return-sampling-mask"):
-        Watch(PolicyGuard(None, None, "raise")).logs({name: 4.0}, 1.0)
+        watch.logs({GAP: gap}, SimpleNamespace(temperature=temperature), None)
+    assert [f"{GAP} is 4," in message for message in caplog.messages] == [True]
+    halted, neutral = [], SimpleNamespace(top_k=0, top_p=1.0, min_p=None, repetition_penalty=1.0)
+    with pytest.raises(MismatchError, match="does not sample from the trainer's policy"):
+        Watch(PolicyGuard(None, None, "raise"), [SimpleNamespace(halt=halted.append)]).logs({GAP: 4.0}, neutral, None)
+    assert len(halted) == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "model", "cause"), [({"top_k": 5}, None, "top_k"), ({}, torch.nn.Dropout(0.1), "dropout")]
+)
+def test_a_gap_that_the_scripts_own_settings_explain_stops_no_run(settings, model, cause, caplog):
+    Watch(PolicyGuard(None, None, "raise"), []).logs({GAP: 4.0}, SimpleNamespace(**settings), model)
+    assert f"That may be from {cause}." in caplog.text

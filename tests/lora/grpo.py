@@ -37,7 +37,7 @@ def wrong():
 
 
 logs = {}
-for mode in "auto", "merge":  # in this order, as a merge changes the server's base
+for mode in "auto", "merge":
     for fault in stale, wrong, nullcontext:
         crosscard.enable_trl(lora=mode, check="raise" if fault is nullcontext else None)
         with fault():

@@ -30,9 +30,14 @@ with crosscard.VLLMSync(check="raise") as sync:
         assert report.version == version
         assert report.dense_bytes == sum(4 * each.numel() for each in model.parameters() if each.requires_grad)
         assert sync.check(model) < 1e-4
+    if torch.distributed.get_rank() == 1:  # whose change the first must learn of
+        model.get_base_model().model.norm.weight.to_local().data.mul_(1.5)
+    assert sync.send(model).repaired == ("model.norm.weight",)
+    assert sync.check(model) < 1e-4
 wrapped = torch.nn.parallel.DistributedDataParallel(adapted(sys.argv[1], seed=1))
 if torch.distributed.get_rank() == 0:
     with crosscard.VLLMSync(check="raise", lora="adapter") as sync:
+        assert sync.send(wrapped).repaired == ("model.norm.weight",)
         assert sync.send(wrapped).dense_bytes == report.dense_bytes
         assert sync.check(wrapped) < 1e-4
 torch.distributed.barrier()

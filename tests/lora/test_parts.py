@@ -11,7 +11,7 @@ from crosscard.integrations.vllm.adapter.layout import places_in
 from crosscard.serving.adapter import A, B
 from crosscard.serving.policy.names import Names
 from crosscard.sync.sender.source import Source
-from tests.lora.adapters import adapted, step
+from tests.lora.adapters import TOKENS, adapted, step
 from tests.vllm import models
 
 pytestmark = pytest.mark.vllm
@@ -81,6 +81,23 @@ def test_what_is_more_than_an_adapter_is_named(path, settings, why):
         adapter_of(adapted(path, **settings))
 
 
+@pytest.mark.parametrize("start", ["nora", "mica", "Gaussian", "velora"])
+def test_what_leaves_the_base_alone_goes_alone(path, start):
+    settings = {"velora_config": {"num_groups": 4}} if start == "velora" else {"init_lora_weights": start}
+    model, bare = adapted(path, **settings), models.load(path)
+    adapter = adapter_of(model)
+    sent, state = adapter.tensors(torch.float32), bare.state_dict()
+    assert all(torch.equal(adapter.base.tensors[name], state[name]) for name in state)
+    for name in (name.removesuffix(A) for name in sent if name.endswith(A)):
+        state[f"{name}.weight"] += sent[name + B] @ sent[name + A]
+    torch.testing.assert_close(models.logprobs(bare, TOKENS), models.logprobs(model, TOKENS), atol=1e-4, rtol=0)
+
+
+def replace_a_frozen_weight(model):
+    norm = model.get_base_model().model.norm
+    norm.weight = torch.nn.Parameter(norm.weight.clone(), requires_grad=False)
+
+
 def replace_a_weight(model):
     linear = model.get_base_model().model.layers[1].mlp.up_proj.lora_B["default"]
     linear.weight = torch.nn.Parameter(linear.weight.clone())
@@ -93,7 +110,13 @@ def activate_two(model):
 
 @pytest.mark.parametrize(
     "change",
-    [replace_a_weight, activate_two, lambda model: model.requires_grad_(), lambda model: model.merge_and_unload()],
+    [
+        replace_a_weight,
+        replace_a_frozen_weight,
+        activate_two,
+        lambda model: model.requires_grad_(),
+        lambda model: model.merge_and_unload(),
+    ],
 )
 def test_a_change_of_the_model_is_noticed(path, change):
     adapter = adapter_of(model := adapted(path))
@@ -127,6 +150,20 @@ def test_routes_write_what_vllm_would_into_a_shard_of_a_fused_layer(worker, rank
         route.destination.copy_(sent[route.name].as_strided(route.destination.shape, route.strides, route.offset))
     for stack in *layer.lora_a_stacked, *layer.lora_b_stacked:
         assert torch.equal(stack[1], stack[0])
+
+
+def test_finding_the_routes_leaves_a_layers_record_of_its_slots_alone():
+    from vllm.lora.layers import QKVParallelLinearWithLoRA
+
+    class Ranked(QKVParallelLinearWithLoRA):
+        def set_lora(self, index, a, b):
+            super().set_lora(index, a, b)
+            self.ranks[index] = len(a)
+
+    layer = fused_qkv(Ranked, 0)
+    layer.ranks = {0: 4}
+    places_in(layer, f"qkv{A}", f"qkv{B}", {f"qkv{A}": (2, 6), f"qkv{B}": (16, 2)})
+    assert layer.ranks == {0: 4}
 
 
 def test_a_layer_that_keeps_a_second_copy_is_refused():

@@ -78,6 +78,7 @@ def test_each_kind_of_plain_lora(server, sync, settings):
     assert gap(server, ADAPTER, model) < EQUAL < APART < gap(server, server.model, model)
 
 
+@pytest.mark.usefixtures("base_put_back")
 def test_it_follows_what_the_model_computes(server, sync):
     model = adapted(server.model)
     compiled = torch.compile(model, backend="eager")
@@ -134,14 +135,58 @@ def test_what_the_server_cannot_hold_is_refused_before_any_write(server, sync, t
     assert gap(server, ADAPTER, held) < EQUAL
 
 
-def test_another_base_does_not_pass(server, sync):
+def new_rows(model):
+    model.get_input_embeddings().weight.data[100:120].normal_(0, 0.1)  # which no version counter shows
+    return model
+
+
+@pytest.mark.usefixtures("base_put_back")
+def test_what_differs_of_the_base_goes_with_the_adapter_once_and_again_when_it_changes(server, sync):
+    model, layer = new_rows(adapted(server.model)), "model.layers.1.self_attn"
+    size = sum(each.nbytes for each in model.parameters() if each.requires_grad)
+    report = sync.send(model)
+    assert report.repaired == ("model.embed_tokens.weight", "lm_head.weight")
+    assert report.dense_bytes == size + model.get_input_embeddings().weight.nbytes
+    assert (report.verified, sync.model_name) == ("weights", ADAPTER)
+    assert gap(server, ADAPTER, model) < EQUAL
+    report = sync.send(step(model))
+    assert (report.repaired, report.dense_bytes) == ((), size)
+    model.get_base_model().get_submodule(layer).k_proj.weight.data[3] += 0.5
+    assert gap(server, ADAPTER, model) > APART
+    assert sync.send_async(model).result().repaired == tuple(f"{layer}.{each}_proj.weight" for each in "qkv")
+    assert gap(server, ADAPTER, model) < EQUAL
+
+
+@pytest.mark.usefixtures("base_put_back")
+@pytest.mark.parametrize("earlier", ["full", "merge"])
+def test_what_an_earlier_run_did_to_the_base_is_put_right(server, sync, earlier):
+    with VLLMSync(server.url, address=server.address, lora="merge") as first:
+        first.send(step(models.load(server.model)) if earlier == "full" else adapted(server.model, seed=1))
     model = adapted(server.model)
-    sync.send(model)
-    other = adapted(server.model)
-    with torch.no_grad():
-        other.get_base_model().model.norm.weight *= 1.2
-    with pytest.raises(MismatchError, match=r"has the adapter, but does not run.*bases probably differ"):
-        sync.send(other)
+    assert ("model.norm.weight" in sync.send(model).repaired) == (earlier == "full")
+    assert sync.model_name == ADAPTER
+    assert max(gap(server, ADAPTER, model), gap(server, server.model, models.load(server.model))) < EQUAL
+
+
+@pytest.mark.usefixtures("base_put_back")
+def test_a_frozen_tensor_that_changes_reaches_a_server_that_takes_merges(server):
+    model = adapted(server.model)
+    with VLLMSync(server.url, address=server.address, lora="merge", check=None) as sync:
+        sync.send(model)
+        assert sync.send(new_rows(step(model, 1e-4))).repaired == ()
+    assert gap(server, server.model, model) < EQUAL
+
+
+@pytest.mark.usefixtures("base_put_back")
+def test_push_sends_and_verify_compares_the_embeddings_saved_with_an_adapter(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("CROSSCARD_ADDRESS", server.address)
+    monkeypatch.setenv("CROSSCARD_SERVER_URL", server.url)
+    model = adapted(server.model)
+    model.save_pretrained(tmp_path / "bare")
+    new_rows(model).save_pretrained(tmp_path / "saved", save_embedding_layers=True)
+    assert crosscard("push", tmp_path / "saved").status == 0
+    assert gap(server, ADAPTER, model) < EQUAL
+    assert [crosscard("verify", tmp_path / name).status for name in ("saved", "bare")] == [0, 1]
 
 
 def test_other_adapters_survive_both_kinds_of_sync_without_their_files(server, sync):
@@ -189,17 +234,14 @@ def test_what_is_more_than_an_adapter_is_merged(server, sync, caplog):
     assert "cannot be sent alone" in caplog.text
     assert sync.model_name == server.model
     assert max(gap(server, name, model) for name in (server.model, ADAPTER)) < EQUAL
-    plain = adapted(server.model)  # which must not be added to the merged one, by this client or the next
-    for client in sync, VLLMSync(server.url, address=server.address):
-        with client:
-            client.send(plain)
-            assert client.model_name == server.model
-            assert gap(server, server.model, plain) < EQUAL
-    assert caplog.text.count("so this one is merged too") == 2
+    plain = adapted(server.model)  # which must not be added to the merged one
+    sync.send(plain)
+    assert sync.model_name == ADAPTER
+    assert gap(server, ADAPTER, plain) < EQUAL
 
 
 @pytest.mark.usefixtures("base_put_back", "unstaged")
-def test_an_adapter_does_not_resume_a_server_with_half_a_base(server, sync):
+def test_an_adapter_brings_the_whole_base_to_a_server_with_half_of_one(server, sync):
     weights = models.load(server.model).state_dict()
 
     def broken():
@@ -209,13 +251,13 @@ def test_an_adapter_does_not_resume_a_server_with_half_a_base(server, sync):
     with pytest.raises(ResourceError) as failure:
         sync.send(broken(), manifest_of(weights))
     assert failure.value.weights_touched
-    with pytest.raises(UsageError, match="base weights hold part of a version"):
-        sync.send(adapted(server.model))
     assert server.paused
-    sync.close()
+    model = adapted(server.model)
+    assert set(sync.send(model).repaired) == weights.keys()
+    assert gap(server, ADAPTER, model) < EQUAL
 
 
-def test_an_adapter_alone_does_not_follow_a_sleep_that_discards_the_base(server, sync):
+def test_an_adapter_brings_back_a_base_that_a_sleep_discarded(server, sync):
     model = adapted(server.model)
     sync.send(model)
     for level in 1, 2:
@@ -225,10 +267,7 @@ def test_an_adapter_alone_does_not_follow_a_sleep_that_discards_the_base(server,
         server.post("/wake_up")
         if level == 1:
             assert gap(server, ADAPTER, model) < EQUAL
-    with pytest.raises(UsageError, match="base weights were discarded"):
-        sync.send(model)
-    sync.send(models.load(server.model))
-    sync.send(model)
+    assert "model.norm.weight" in sync.send(model).repaired
     assert gap(server, ADAPTER, model) < EQUAL
 
 

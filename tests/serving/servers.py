@@ -91,7 +91,7 @@ class Server(CommitInSteps):
         return self.paused
 
     def is_fit_to_run(self):
-        return not self.receiver.target.torn
+        return not self.receiver.unfit
 
     def pause(self, mode):
         self._request("pause")
@@ -110,7 +110,7 @@ class Server(CommitInSteps):
 
     def resume(self, timeout=None):
         self._request("resume")
-        self.paused = self.receiver.target.torn
+        self.paused = self.receiver.unfit
 
     def _start(self):
         self.model, self.before, self.paused = Model(), {}, False

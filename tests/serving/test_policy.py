@@ -9,7 +9,7 @@ from torch import nn
 
 from crosscard import MismatchError, UsageError
 from crosscard.serving.fit import Parts
-from crosscard.serving.policy.settings import differences, settings_of
+from crosscard.serving.policy import check, guard
 from crosscard.sync.weights import manifest_of
 from tests.serving.toy import Multimodal, Toy, step
 
@@ -39,15 +39,64 @@ def test_rounding_passes_the_check_and_another_function_does_not(dtype, serve):
             sync.send(off_policy())
 
 
-def test_by_default_the_check_warns_rarely_and_outside_the_pause(serve, caplog):
+def test_by_default_a_wrong_policy_stops_the_run_and_the_server_until_a_sync_is_right(serve):
     server, sync = serve(Toy())
-    model = off_policy()
-    sync.send(model)
+    with pytest.raises(MismatchError, match=r"does not run the trainer's policy.*stays paused") as failure:
+        sync.send(off_policy())
+    assert failure.value.weights_touched
+    server.resume()
+    assert server.paused
+    sync.send(Toy())
+    assert not server.paused
+
+
+def test_a_server_that_scores_right_and_decodes_wrong_fails(serve):
+    server, sync = serve(Toy())
+    server.decoding_error = 0.1
+    with pytest.raises(MismatchError, match="Only its decoding is off"):
+        sync.send(Toy())
+
+
+def test_asked_to_the_check_only_warns_and_outside_the_pause(serve, caplog):
+    server, sync = serve(Toy(), check="warn")
+    sync.send(off_policy())
     assert "does not run the trainer's policy" in caplog.text
     assert server.calls.index("resume") < server.calls.index("score")
-    for _ in range(17):
+    assert not server.paused
+
+
+@pytest.mark.parametrize(("step_seconds", "checks"), [(0.001, 2), (1.0, 11), (10.0, 100)])
+def test_the_check_takes_its_share_of_the_time(step_seconds, checks, serve, monkeypatch):
+    server, sync = serve(Toy())
+    clock = SimpleNamespace(now=1e6)
+    for module in check, guard:
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    server.before["score"] = lambda: setattr(clock, "now", clock.now + 0.09)
+    model = Toy()
+    for _ in range(100):
         sync.send(model)
-    assert server.calls.count("score") == 2
+        clock.now += step_seconds
+    assert server.calls.count("score") == pytest.approx(checks, abs=checks // 10)
+
+
+def test_a_server_that_is_lost_during_the_check_is_no_wrong_one(serve, caplog):
+    server, sync = serve(Toy())
+    server.before["score"] = server.refuse
+    sync.send(Toy())
+    assert "could not be compared" in caplog.text
+    assert not server.paused
+
+
+@pytest.mark.parametrize("obstacle", [None, "it is quantised"])
+def test_a_reload_that_drops_a_tensor_is_refused_though_the_values_are_the_servers_own(obstacle, serve):
+    server, sync = serve(Toy(), check=None)
+    server.obstacle, weights = obstacle, copy.deepcopy(server.model.state_dict())
+    server.reload = lambda tensors: server.model.load_weights(each for each in tensors if each[0] != "mix.bias")
+    for touched in True, False:
+        with pytest.raises(MismatchError, match=r"reload does not write 'mix\.bias', ") as failure:
+            sync.send(weights)
+        assert failure.value.weights_touched == touched
+    assert server.paused
 
 
 def test_nothing_is_scored_without_a_check_or_a_module_or_while_paused(serve):
@@ -65,9 +114,13 @@ def test_nothing_is_scored_without_a_check_or_a_module_or_while_paused(serve):
 
 
 def test_a_model_that_cannot_score_still_syncs(serve, caplog):
-    server, sync = serve(Toy())
     model = Toy()
     model.forward = lambda pixels: pixels
+    server, sync = serve(Toy())
+    with sync, pytest.raises(UsageError, match=r"could not run Toy.*check=None"):
+        sync.send(model)
+    assert not server.paused
+    server, sync = serve(Toy(), check="warn")
     sync.send(model)
     assert "could not run Toy" in caplog.text
     assert torch.equal(server.model.mix.weight, model.mix.weight)
@@ -97,20 +150,6 @@ def test_another_config_is_refused_by_name_before_any_write(setting, serve):
         sync.send(Toy(**setting))
     assert_untouched(server)
     serve(Toy(), check=None)[1].send(Toy(**setting))
-
-
-def test_settings_compare_equal_across_their_forms():
-    def of(**values):
-        return settings_of(SimpleNamespace(**values))
-
-    old = of(rope_theta=10000, rope_scaling={"type": "mrope", "mrope_section": (1, 2)}, sliding_window=8)
-    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 2]}
-    new = settings_of(SimpleNamespace(text_config=SimpleNamespace(rope_parameters=rope, sliding_window=8)))
-    assert old == new
-    assert not differences(of(sliding_window=4, use_sliding_window=False), old)
-    assert len(differences(of(sliding_window=4, rope_theta=1e6), new)) == 2
-    by_layer = [of(rope_parameters={"full_attention": {"rope_theta": theta}}) for theta in (1e4, 1e6)]
-    assert "rope_theta (full_attention)" in differences(*by_layer)[0]
 
 
 def test_an_untied_trainer_is_refused_even_while_its_values_agree(serve):

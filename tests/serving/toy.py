@@ -1,5 +1,6 @@
 """A language model in plain torch, and a server of it in this process. All between the two is real."""
 
+import random
 import threading
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 from crosscard.serving.client import ServerSync
+from crosscard.serving.control import Decoded
 from crosscard.serving.policy.served import ServedModel
 from crosscard.serving.policy.settings import settings_of
 from crosscard.serving.target import ModelTarget
@@ -96,6 +98,7 @@ class Server(servers.Server):
 
     obstacle = None
     holds_last_shard = True
+    context, decoding_error = 128, 0.0
 
     def __init__(self, model):
         super().__init__("toy")
@@ -120,9 +123,20 @@ class Server(servers.Server):
             settings_of(self.model.config), noise, target.ties_output_layer(), target.ties, target.spare, target.buffers
         )
 
-    def score(self, tokens):
-        self.calls.append("score")
+    def policy_name(self):
+        return None
+
+    def score(self, tokens, adapter):
+        self._request("score")
         return scores(self.model, tokens).tolist()
+
+    def decode(self, prompt, count, adapter, seed):
+        tokens = random.Random(seed).choices(range(64), k=count)
+        return Decoded(tokens, (self.decoding_error + scores(self.model, [*prompt, *tokens])[-count:]).tolist())
+
+    def halt(self, why):
+        self.receiver.condemn(why)
+        self.pause("abort")
 
     def runs(self, model):
         return torch.allclose(scores(self.model), scores(model), atol=1e-5)

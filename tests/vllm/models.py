@@ -32,6 +32,15 @@ QWEN_1_5B = {
     "tie_word_embeddings": True,
     "dtype": "bfloat16",
 }
+SMOL_SIZES = {
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "initializer_range": 0.02,
+    "dtype": "bfloat16",
+}
 
 
 def save_tiny(kind, folder, tokenizer=False, **changes):

@@ -14,11 +14,10 @@ pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1200)]
 DIFFERENCE = "sampling/sampling_logp_difference/mean"
 
 
-def run_grpo(folder, model, steps, server_flags, run_flags, **variables):
-    """What each step logged with the sync, and without it."""
+def launch(folder, model, trainer, server_flags, run_flags, **variables):
     server = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *server_flags]
     server += ["--port", str(serving.free_port())]
-    trainer = [sys.executable, "-m", "tests.vllm.grpo_with_control", str(folder), str(steps), "--model", model]
+    trainer = [sys.executable, "-m", *trainer, "--model", model]
     command = [sys.executable, "-m", "crosscard", "run", *run_flags]
     command += ["--server", shlex.join(server), "--trainer", shlex.join(trainer)]
     variables = serving.environment(VLLM_TARGET_DEVICE=None, **variables)  # which --device cpu sets
@@ -29,6 +28,11 @@ def run_grpo(folder, model, steps, server_flags, run_flags, **variables):
             run.terminate()
     (folder / "run.log").write_text(output)
     assert run.returncode == 0, output[-6000:]
+
+
+def run_grpo(folder, model, steps, *flags, **variables):
+    """What each step logged with the sync, and without it."""
+    launch(folder, model, ["tests.vllm.grpo_with_control", str(folder), str(steps)], *flags, **variables)
     logs = json.loads((folder / "logs.json").read_text())
     print({name: [step[DIFFERENCE] for step in steps] for name, steps in logs.items()})
     return logs["synced"], logs["unsynced"]
@@ -52,6 +56,23 @@ def test_twenty_steps_of_a_1_5b_model_with_both_roles_on_one_card(tmp_path):
     rounding = synced[0][DIFFERENCE]  # before any step, both sides hold the checkpoint
     assert all(step[DIFFERENCE] < 2 * rounding for step in synced)
     assert all(step[DIFFERENCE] > 3 * rounding for step in unsynced[10:])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", ["--lora 16", "--lora 16 --4bit", ""])
+def test_the_quick_start_runs_200_steps_with_no_alarm_and_moves_the_server_as_the_trainer(tmp_path, options):
+    pytest.importorskip("vllm")
+    pytest.importorskip("trl")
+    model = models.save_tiny("tied", tmp_path / "model", tokenizer=True, **models.SMOL_SIZES)
+    flags = ["--share-cards", "--trainer-cards", "0", "--server-cards", "0", *["--lora"] * bool(options)]
+    trainer = ["tests.lora.quick_start", str(tmp_path), "--steps", "200", *options.split()]
+    launch(tmp_path, model, trainer, serving.CARD_FLAGS, flags, OMP_NUM_THREADS="2")
+    found = json.loads((tmp_path / "found.json").read_text())
+    print(options, found)
+    assert found["name"] == ("crosscard-adapter" if options else model)
+    assert found["steps"] == 200 and found["checks"] >= 2
+    assert found["server"] == pytest.approx(found["trainer"], rel=0.3)
+    assert found["correlation"] > (0.5 if "4bit" in options else 0.9)  # which rests on another base
 
 
 def test_the_server_samples_from_the_trainers_policy_and_would_not_without_the_sync(tmp_path):

@@ -37,7 +37,8 @@ def _facts(control: VLLMControl) -> dict[str, Any]:
             raise
     workers = control.statuses()
     first, fallback = workers[0], fallback_of(workers)
-    torn = any(each.torn for each in workers) or len({each.version for each in workers}) > 1
+    failed = next((each.failed_check for each in workers if each.failed_check), None)
+    torn = (any(each.torn for each in workers) and not failed) or len({each.version for each in workers}) > 1
     adapter = first.adapter.name if first.adapter and first.adapter.in_use else None
     last = first.last_sync and msgspec.structs.asdict(first.last_sync)
     if last:
@@ -47,6 +48,7 @@ def _facts(control: VLLMControl) -> dict[str, Any]:
         "version": None if torn else first.version,
         "paused": control.is_paused(),
         "incomplete": torn,
+        "failed_check": failed,
         "asleep": sorted({tag for each in workers for tag in each.asleep}),
         "route": "adapter" if adapter else "fallback" if fallback else last and "direct",
         "adapter": adapter,
@@ -80,6 +82,6 @@ def _rows(facts: dict[str, Any]) -> dict[str, str]:
     if last := facts["last_sync"]:
         sizes = f"{decimal(last['wire_bytes'])} for {decimal(last['dense_bytes'])}"
         rows["Last sync"] = f"{last['time']}, {last['mode']}, {sizes}, verified: {last['verified']}"
-    if facts["refusal"]:
-        rows["Problem"] = facts["refusal"]
+    if problem := facts["refusal"] or facts["failed_check"]:
+        rows["Problem"] = problem
     return rows

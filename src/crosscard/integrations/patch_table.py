@@ -145,9 +145,21 @@ PATCHES = {
     "adapter-slot": Patch(
         "vllm",
         ("vllm.lora.worker_manager",),
-        ("WorkerLoRAManager._load_adapter", "LRUCacheLoRAModelManager.activate_adapter", "LoRAModel"),
+        (
+            "WorkerLoRAManager._load_adapter",
+            "WorkerLoRAManager.set_active_adapters",
+            "LRUCacheLoRAModelManager.activate_adapter",
+        ),
         "The synced adapter has no file, and must come back from an eviction as it was last written.",
         "0.21 to 0.31",
+        "avoid",
+    ),
+    "probe-alone": Patch(
+        "vllm",
+        ("vllm.v1.core.sched.scheduler",),
+        ("Scheduler.add_request", "Scheduler.schedule"),
+        "The proof that an adapter acts must decode one request alone, however busy the server is.",
+        _ALL_VLLM,
         "avoid",
     ),
     "offset-variable": Patch(

@@ -1,15 +1,19 @@
-"""A version that is a LoRA adapter alone: how its tensors are named, and what a server needs to take one."""
+"""A version that is a LoRA adapter: how its tensors are named, and what a server needs to take one."""
 
 from abc import abstractmethod
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from typing import Annotated, ClassVar, Literal, Protocol
 
 import msgspec
 import torch
 
-from crosscard.errors import UsageError
+from crosscard.errors import MismatchError, UsageError
+from crosscard.serving.base import BaseAnswer, BaseQuery
+from crosscard.serving.control import ServerControl
 from crosscard.sync.receiver.target import Target
 
 LoraMode = Literal["auto", "adapter", "merge"]
+Shapes = Mapping[str, tuple[int, ...]]
 
 A = ".lora_A"
 B = ".scaled_lora_B"
@@ -21,6 +25,13 @@ WHOLE_ADAPTER = "the adapter alone is sent, whole"
 class AdapterTensors(dict[str, torch.Tensor]):
     """For each adapted layer, its name in the checkpoint plus `A`, as [rank, in], and plus `B`, as [out, rank]."""
 
+    of_base: Sequence[str] = ()
+    """The names of its other tensors: those of the base that a server lacks."""
+
+
+class NotAdapted(MismatchError):
+    """The server has the layer, but takes no adapter for it."""
+
 
 class AdapterRoom(msgspec.Struct, frozen=True):
     """What a server that can take an adapter says of it."""
@@ -30,8 +41,45 @@ class AdapterRoom(msgspec.Struct, frozen=True):
     dtype: str
     in_use: bool = False
     """Whether the last version was an adapter."""
-    base_is_merged: bool = False
-    """Whether a sync has merged an adapter into the base, to which another must then not be added."""
+
+
+class Probe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """An adapter with these `shapes` that is zero but in `layers`. With no shapes, the probe is over."""
+
+    PREFIX: ClassVar[str] = "crosscard-probe-"
+    NUMBERS: ClassVar[int] = 1 << 29
+
+    number: Annotated[int, msgspec.Meta(ge=0, lt=1 << 29)]
+    """Drawn at random, and listed nowhere, so that only its own trainer can name it."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    layers: list[str] = []
+    gain: Annotated[float, msgspec.Meta(ge=0, le=1024)] = 0.0
+    """What it adds to a layer's output, as a multiple of a typical layer's."""
+    after_prompt: bool = False
+    """Whether it stays zero for its next step."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.PREFIX}{self.number}"
+
+
+class Probed(msgspec.Struct, frozen=True):
+    """What a server made of a probe's shapes."""
+
+    obstacle: str | None = None
+    """Why it takes no such adapter."""
+    silent: list[str] = []
+    """The layers that text does not pass through."""
+
+
+class AdapterControl(ServerControl, Protocol):
+    """The control of a server that has an `AdapterRoom`."""
+
+    def write_probe(self, probe: Probe) -> Probed:
+        """Have the server hold `probe` under its name, beside the adapter and by the same means."""
+
+    def read_base(self, query: BaseQuery) -> BaseAnswer:
+        """What the workers hold of a trainer's base. Writes nothing."""
 
 
 class AdapterTarget(Target):
@@ -39,7 +87,10 @@ class AdapterTarget(Target):
 
     torn = False
     """Whether a version was opened and not verified."""
-    base_is_merged = False
+
+    @abstractmethod
+    def verified(self) -> None:
+        """The version that was opened is whole."""
 
     @abstractmethod
     def forget(self) -> None:

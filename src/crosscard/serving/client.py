@@ -57,7 +57,7 @@ class ServerSync(ABC, Generic[Control]):
         token: str | None = None,
         exclude: str | Iterable[str] | None = None,
         rename: Rename | None = None,
-        check: CheckMode = "warn",
+        check: CheckMode = "raise",
         min_servers: int | None = None,
         api_key: str | None = None,
         lora: LoraMode = "auto",
@@ -81,7 +81,7 @@ class ServerSync(ABC, Generic[Control]):
         self._listening_at: str | None = None
         self._replicas: Replicas[Control] = Replicas(min_servers, pause, timeout)
         self._survey: Survey | None = None
-        self._prepared = self._merging = False
+        self._prepared = False
         self._agreed: list[TensorSpec] = []
         self._reached: list[Control] = []
         """The servers that hold the last version."""
@@ -91,6 +91,8 @@ class ServerSync(ABC, Generic[Control]):
         self._rollout: ServerRollout | None = None
         """That of a sync which has neither ended nor been cleaned up after."""
         self._handle: Handle | None = None
+        self._with_adapter: Sequence[str] = ()
+        """The tensors of the base that travel with this version's adapter."""
         for each in urls:
             self.add_server(each)
 
@@ -187,10 +189,10 @@ class ServerSync(ABC, Generic[Control]):
         source.inspect(self._survey, look_ahead=self._sender is None and is_other_rank())
         if source.only_gathers:
             return None
-        kind = isinstance(source.held, AdapterTensors), source.derived is not None
-        if kind != (self._policy.adapter, self._merging):
+        if isinstance(source.held, AdapterTensors) != self._policy.adapter:
             self._hang_up()  # the workers are told it as they connect
-            self._policy.adapter, self._merging = kind
+            self._policy.adapter = not self._policy.adapter
+        self._with_adapter = getattr(source.held, "of_base", ())
         self._survey = source.survey
         if source.survey:
             specs = source.survey.manifest
@@ -256,6 +258,7 @@ class ServerSync(ABC, Generic[Control]):
             pause_seconds=max((each.pause_seconds for each in committed if each.pause_seconds), default=None),
             dense_reason=fallback if fallback and report.mode == "dense" else report.dense_reason,
             fallback={"*": fallback} if fallback and not self._policy.adapter else report.fallback,
+            repaired=(*report.repaired, *self._with_adapter),
             caught_up=tuple(servers[replica].url for replica in report.caught_up if replica not in rollout.left_out),
             left_out={servers[replica].url: str(cause) for replica, cause in self._replicas.absent.items()},
         )
@@ -268,8 +271,8 @@ class ServerSync(ABC, Generic[Control]):
         if getattr(error, "weights_touched", False) and self._pause:
             logger.error("The sync failed after its first write. A server with part of it stays paused until the next.")
 
-    def _connect(self, source: Source, specs: list[TensorSpec]) -> Sender:
-        """Bring in the servers that are not connected, and have each check a manifest that it has not seen."""
+    def _bring_in(self) -> list[Hashable]:
+        """Find out which of the servers that are not connected take part. Returns all that are not connected."""
         replicas, sender = self._replicas, self._sender
         if sender and replicas.absent:
             # A server that thaws may act on an old request to connect, and its engine stands still while it waits.
@@ -281,6 +284,14 @@ class ServerSync(ABC, Generic[Control]):
                 cast(Sender, sender).disconnect(replica)
             # A server that has just been lost is reported at once. The next call waits for it to come back.
             replicas.bring_in(lacking, 0 if self._prepared else self._timeout)
+        return lacking
+
+    def _connect(self, source: Source, specs: list[TensorSpec]) -> Sender:
+        """Connect the servers that take part, and have each check a manifest that it has not seen."""
+        replicas = self._replicas
+        # An adapter's servers were brought in as it was made, and no other has had its base compared.
+        lacking = self._unconnected() if self._policy.adapter else self._bring_in()
+        sender = self._sender
         if sender and specs == self._agreed and all(replica in replicas.absent for replica in lacking):
             return sender
         try:
@@ -307,7 +318,7 @@ class ServerSync(ABC, Generic[Control]):
         sender.receivers = sum(server.workers for server in present.values())
         # A healthy server must outlast the trainer's wait for a frozen one.
         patience = self._timeout if self._replicas.minimum is None else min(3 * self._timeout, MAX_TIMEOUT)
-        connect = partial(Connect, timeout=patience, stage=True, adapter=self._policy.adapter, merged=self._merging)
+        connect = partial(Connect, timeout=patience, stage=True, adapter=self._policy.adapter)
         calls = [partial(server.prepare, connect(str(replica)), MAX_TIMEOUT) for replica, server in present.items()]
         _, served = run_with_requests(sender, partial(sender.prepare, specs, source.device), calls, self._timeout)
         wanted = self._policy.connect(

@@ -26,8 +26,6 @@ class Connect(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
     """Whether they are to stage each version as it comes."""
     adapter: bool = False
     """Whether the versions are LoRA adapters, and not the model's own weights."""
-    merged: bool = False
-    """Whether they are weights with an adapter merged in."""
 
 
 class LastSync(msgspec.Struct, frozen=True):
@@ -39,6 +37,13 @@ class LastSync(msgspec.Struct, frozen=True):
     wire_bytes: int
     dense_bytes: int
     verified: str
+
+
+class Decoded(msgspec.Struct, frozen=True):
+    """Tokens that a server has sampled from its model's own distribution, each with its log-probability."""
+
+    tokens: list[int]
+    scores: list[float]
 
 
 class WorkerStatus(Protocol):
@@ -85,6 +90,8 @@ class ServerControl(Protocol):
     url: str
     workers: int
     """How many receivers the server has. Known after `inspect`."""
+    context: int
+    """The most tokens in a request. Known after `inspect`."""
     commits_by_socket: bool
     """Whether its one worker takes `Pause`, so that a sync needs no request at all. Known after `prepare`."""
 
@@ -101,8 +108,17 @@ class ServerControl(Protocol):
     def prepare(self, request: Connect, timeout: float) -> ServedModel | None:
         """Have every worker connect and check the manifest, while the trainer calls `Sender.prepare`."""
 
-    def score(self, tokens: Sequence[int]) -> Sequence[float]:
-        """Each token's log-probability after those before it, for as many as the server's context has room for."""
+    def policy_name(self) -> str | None:
+        """The adapter that a request must name for the last version, if that was one."""
+
+    def score(self, tokens: Sequence[int], adapter: str | None) -> list[float]:
+        """Each token's log-probability after those before it."""
+
+    def decode(self, prompt: Sequence[int], count: int, adapter: str | None, seed: int) -> Decoded:
+        """Sample the next tokens, with none of the server's own defaults."""
+
+    def halt(self, why: str) -> None:
+        """End the running requests, and take no more until a sync succeeds."""
 
     def is_paused(self) -> bool:
         """Whether anyone has paused the server."""

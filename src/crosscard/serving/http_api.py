@@ -24,6 +24,8 @@ _WATCH_SECONDS = 1.0
 class ErrorReply(PeerLostError):
     """The server answered with an error status."""
 
+    status = 0
+
 
 class HttpApi:
     """The routes under `url`. `product` names what should be there, and `routes_switch` what turns its routes on.
@@ -71,9 +73,9 @@ class HttpApi:
             raise DeadlineError(
                 f"The server at {self.url} did not answer {route} within {timeout:g} s. See its log."
             ) from None
-        except ConnectionError as error:
+        except ConnectionError as lost:
             raise PeerLostError(
-                f"No answer from the server at {self.url} to {route} ({printable(str(error))}). Check that it runs."
+                f"No answer from the server at {self.url} to {route} ({printable(str(lost))}). Check that it runs."
             ) from None
         if status == 401:
             raise keys.refused(self.url, self._key, self._key_variable)
@@ -85,7 +87,9 @@ class HttpApi:
         if status != 200:
             told = content.replace(self._key.encode(), b"***") if self._key else content  # a proxy may echo headers
             detail = printable(told[:300].decode(errors="replace"))
-            raise ErrorReply(f"The server at {self.url} answered {route} with {status}: {detail}")
+            error = ErrorReply(f"The server at {self.url} answered {route} with {status}: {detail}")
+            error.status = status
+            raise error
         try:
             return msgspec.json.decode(content) if content else None
         except msgspec.DecodeError:

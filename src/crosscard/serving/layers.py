@@ -71,6 +71,12 @@ class Layers:
                 groups.append(LayerGroup(tuple(layers), tuple(names), reason))
         return sorted(groups, key=lambda group: self._order[group.names[0]])
 
+    def together(self) -> list[list[str]]:
+        """The trainer's tensors, in the sets that feed the same layers."""
+        seen = set[Module | str]()
+        sets = ([part for part in self._reach(name, seen) if isinstance(part, str)] for name in self._order)
+        return list(filter(None, sets))
+
     def _nearest_fed(self, path: str) -> list[Module]:
         found = [module for module in self._model.get_submodule(path).modules() if self.is_fed(module)]
         return found if found or not path else self._nearest_fed(path.rpartition(".")[0])

@@ -1,15 +1,19 @@
-"""Proves routes against the server's own load. A checksum cannot: it reads through the routes that wrote."""
+"""Proves that the server's own load acts, and routes against it. A checksum cannot: it reads what was written."""
 
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import torch
 
-from crosscard.serving.holdings import bits, fingerprint, holdings, storage_of
+from crosscard.serving.holdings import bits, fingerprint, holdings, storage_of, tensors_in
+from crosscard.serving.places import live_tensors, plain_name, same_layout
+from crosscard.serving.trace import Trace, View
+from crosscard.sync.codec.tensor_bytes import INTEGERS
 from crosscard.sync.format.manifest import TensorSpec
 from crosscard.sync.format.route import Route
 
 _SEEDS = itertools.count(1)  # never repeated, so that a second proof changes whatever the first one changed
+_REGIONS = 8
 
 Load = Callable[[Iterator[tuple[str, torch.Tensor]]], None]
 
@@ -71,6 +75,45 @@ def disprove(
     if paths := differences(before, other_state(model, routed)):
         return f"{server} derives {paths[0]!r} from the weights"
     return None
+
+
+def spoil(model: torch.nn.Module, trace: Trace) -> Callable[[], list[str]]:
+    """Flip a bit of each live value that a load should write. What is returned names those that it then has not.
+
+    Real weights prove nothing by themselves: at the first sync they are often those that the server holds.
+    """
+    parts = _written(model, trace)
+    with torch.inference_mode():  # in which any tensor can be written
+        for tensor in {(each.data_ptr(), each.shape): each for each in parts.values()}.values():
+            tensor.view(INTEGERS[tensor.element_size()]).bitwise_xor_(1)
+    before = {key: fingerprint(tensor) for key, tensor in parts.items()}
+
+    def left_alone() -> list[str]:
+        same = (key for key, tensor in _written(model, trace).items() if fingerprint(tensor) == before.get(key))
+        return list(dict.fromkeys(parameter for parameter, _ in same))
+
+    return left_alone
+
+
+def _written(model: torch.nn.Module, trace: Trace) -> dict[tuple[str, View | None], torch.Tensor]:
+    """Each region that the loader feeds, or of whatever the server has made of its parameter."""
+    live, found = live_tensors(model), dict[tuple[str, View | None], torch.Tensor]()
+    fed: dict[str, set[View]] = {name: trace.written[name] for name in trace.rewritten}
+    for copy in trace.copies:
+        fed.setdefault(copy.parameter, set()).add(copy.destination)
+    modules = {plain_name(path): module for path, module in model.named_modules()}
+    for parameter, views in fed.items():
+        held = live.get(parameter)
+        if held is not None and same_layout(held, trace.layout[parameter]):
+            # A few are enough, of a layer's hundreds of experts.
+            found |= {(parameter, view): view.within(held) for view in sorted(views)[:: -(-len(views) // _REGIONS) | 1]}
+        elif held is not None and held.numel():
+            found[parameter, None] = held.data
+        else:  # packed for a kernel
+            kept = [each.data for _, each in tensors_in(vars(modules[parameter.rpartition(".")[0]]))]
+            if large := [each for each in kept if 8 * each.numel() >= trace.layout[parameter].numel()]:
+                found[parameter, None] = max(large, key=torch.Tensor.numel)
+    return {key: each for key, each in found.items() if each.numel() and each.element_size() in INTEGERS}
 
 
 def other_state(model: torch.nn.Module, routed: Collection[int]) -> dict[str, int]:

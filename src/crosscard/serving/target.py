@@ -1,7 +1,7 @@
 """A server worker's model, as something that a receiver writes into."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from fnmatch import fnmatchcase
 from typing import Protocol, cast, runtime_checkable
@@ -13,6 +13,7 @@ from crosscard.serving.copies import Copies, Lookalikes
 from crosscard.serving.fit import Fit, Parts, fit
 from crosscard.serving.places import Places, live_tensors, plain_name
 from crosscard.serving.plan import Plan, Planner, routes_of
+from crosscard.serving.proof import spoil
 from crosscard.serving.trace import Trace
 from crosscard.sync.format.manifest import TensorSpec, some
 from crosscard.sync.format.route import Route
@@ -74,7 +75,9 @@ class ModelTarget(Target):
         self._model = model
         self._loader = loader
         self._lockstep = loader if isinstance(loader, LockstepLoader) else None
-        self._manifest: list[TensorSpec] | None = None
+        self._manifest: tuple[list[TensorSpec], bool] | None = None
+        self._reload_acts = False
+        self._inert: str | None = None
         self._fit = Fit(Trace({}), [])
         self._kept: list[str] = []
         self._plan: Plan | None = None
@@ -110,12 +113,14 @@ class ModelTarget(Target):
         others = (id(live[name]) for name in live if not name.endswith("lm_head.weight"))
         return not heads.isdisjoint(others) if heads else headless
 
-    def accept(self, manifest: Sequence[TensorSpec]) -> dict[str, torch.dtype]:
+    def accept(self, manifest: Sequence[TensorSpec], whole: bool = True) -> dict[str, torch.dtype]:
+        """Unless it is to be `whole`, the manifest may leave layers out, which then stay as they are."""
         self._check_writable()
-        if list(manifest) != self._manifest or (self._places and self._places.moved()):
+        if (list(manifest), whole) != self._manifest or (self._places and self._places.moved()):
             loader = self._loader
-            self._fit = fit(self._model, manifest, self.parts, loader.as_created, loader.holds_last_shard)
-            self._manifest = list(manifest)
+            self._fit = fit(self._model, manifest, self.parts, loader.as_created, loader.holds_last_shard, whole)
+            self._refuse_half_layers()
+            self._manifest, self._reload_acts = (list(manifest), whole), False
             self._kept = [name for name, _ in self._model.named_parameters() if self._is_kept(plain_name(name))]
             self._plan = self._split = self._places = self.fallback = None
         return {spec.name: spec.dtype for spec in (*self._fit.specs, *self._fit.unused)}
@@ -156,8 +161,8 @@ class ModelTarget(Target):
         self._copies.forget()
         self._lookalikes = self._lookalikes or Lookalikes(self._model, self.server)
         try:
-            with self._preserving(), self._lookalikes.following():
-                self._loader.reload(self._as_loaded(tensors))
+            with self._preserving(), self._lookalikes.following(), self._proving_reload():
+                self._loader.reload(self._fit.as_loaded(tensors))
         finally:
             self._copies.note()
         if self._plan and self._places and self._places.moved():
@@ -175,12 +180,27 @@ class ModelTarget(Target):
         layers = [self._model.get_submodule(name) for name in names]
         try:
             with self._preserving():
-                cast(LayerLoader, self._loader).reload_layers(layers, self._as_loaded(tensors.items()))
+                cast(LayerLoader, self._loader).reload_layers(layers, self._fit.as_loaded(tensors.items()))
         finally:
             self._copies.note_layers(layers)
 
-    def _as_loaded(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
-        return ((self._fit.loader_name(name), tensor) for name, tensor in tensors if name not in self._fit.skipped)
+    @contextmanager
+    def _proving_reload(self) -> Iterator[None]:
+        """Around the first load of a manifest: refuse a loader that says nothing and drops a tensor."""
+        if self._reload_acts:
+            yield
+            return
+        left_alone = spoil(self._model, self._fit.trace)
+        yield
+        dropped = left_alone()
+        if not self.least(int(not dropped)):
+            self._inert = (
+                f"The server would compute another policy from these weights: {self.server}'s own reload does not "
+                f"write {some(dropped) if dropped else 'all of another worker'}, and there is no other way into them. "
+                "Restart the server. To train this model, send an adapter for its other layers (--enable-lora)."
+            )
+            raise MismatchError(self._inert)
+        self._reload_acts = True
 
     @contextmanager
     def _preserving(self) -> Iterator[None]:
@@ -191,6 +211,13 @@ class ModelTarget(Target):
         finally:
             for name, values in kept.items():
                 self._model.get_parameter(name).data.copy_(values)
+
+    def _refuse_half_layers(self) -> None:
+        """A load rebuilds each layer that it touches."""
+        touched = {name.rpartition(".")[0] for name in self._fit.trace.written}
+        if halves := [name for name in self._fit.unfed if name.rpartition(".")[0] in touched]:
+            self._manifest = None
+            raise MismatchError(f"No tensor from the trainer feeds the server's {some(halves)}. Check `exclude`.")
 
     def _is_kept(self, name: str) -> bool:
         written, layer = self._fit.trace.written, name.rpartition(".")[0]
@@ -205,8 +232,8 @@ class ModelTarget(Target):
 
     def _check_writable(self) -> None:
         self.check_awake()
-        if self._lookalikes and self._lookalikes.refusal:
-            raise MismatchError(self._lookalikes.refusal)
+        if refusal := self._inert or (self._lookalikes and self._lookalikes.refusal):
+            raise MismatchError(refusal)
         if self.has_graphs and (made := self._copies.made()):
             raise MismatchError(
                 f"The server copied its weights into {some(made)} in a forward pass, and its graphs would go on "

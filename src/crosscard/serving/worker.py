@@ -39,6 +39,8 @@ class WorkerReceiver:
         self.version: int | None = None
         """The last that was verified here."""
         self.last_sync: LastSync | None = None
+        self.failed_check: str | None = None
+        """What a trainer found wrong with that version."""
 
     @property
     def address(self) -> str:
@@ -52,6 +54,11 @@ class WorkerReceiver:
     def torn(self) -> bool:
         """Whether the weights or the adapter hold part of a version."""
         return self.target.torn or (self.adapter is not None and self.adapter.torn)
+
+    @property
+    def unfit(self) -> bool:
+        """Whether nothing may be generated until a sync succeeds."""
+        return self.torn or self.failed_check is not None
 
     @property
     def takes_adapters(self) -> bool:
@@ -99,15 +106,19 @@ class WorkerReceiver:
         if self._receiver is None:
             raise PeerLostError("The server's workers are not connected to a trainer. Sync again.")
         report = self._use(self._receiver.commit if self._stager else self._receiver.receive)
-        self.version = report.version
+        self.version, self.failed_check = report.version, None
         self.last_sync = LastSync(time.time(), report.mode, report.wire_bytes, report.dense_bytes, report.verified)
         if self.adapter is not None and self.takes_adapters:
-            self.adapter.torn = False
+            self.adapter.verified()
             return
         self.target.torn = False
         if self.adapter is not None:
             self.adapter.forget()
-            self.adapter.base_is_merged = self._request is not None and self._request.merged
+
+    def condemn(self, why: str) -> None:
+        """The version failed its trainer's check."""
+        self.failed_check = printable(why[:1000])
+        self.target.logger.error("crosscard keeps the server paused until a sync succeeds. %s", self.failed_check)
 
     def close(self) -> None:
         if self._stager is not None:

@@ -2,11 +2,13 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 
 from crosscard import Sender, UsageError
 from crosscard.sync.codec.recipe import Recipe, Term
+from crosscard.sync.codec.sums import TensorSums
 from crosscard.sync.device import Device
 from crosscard.sync.format.image import BLOCK
 from crosscard.sync.sender import snapshot
@@ -52,15 +54,11 @@ def test_recipes_that_stay_the_same_follow_a_factor_that_is_laid_out_anew_and_a_
             assert_same(weights.expected(), held)
 
 
-def test_frozen_tensors_are_not_read_and_are_still_verified(address, device):
+def test_frozen_tensors_are_still_verified(address, device):
     weights = Adapted(device)
-    held, embed = weights.zeros(), weights.base["embed"].clone()
+    held = weights.zeros()
     with Pair(address, held, delta=True) as pair:
         sync(pair, weights, held)
-        weights.base["embed"].data.fill_(7)  # which only a read would show
-        assert pair.sync(weights.step()).repaired == ()
-        assert torch.equal(held["embed"], embed)
-        weights.base["embed"].data.copy_(embed)
         held["embed"][3, 3] += 1
         held["k"][1, 1] += 1
         assert sync(pair, weights.step(), held).repaired == ("embed", "k")
@@ -73,6 +71,7 @@ def test_a_frozen_tensor_that_is_changed_or_replaced_goes_whole_once(address, de
     held = weights.zeros()
     changes = [
         lambda: weights.base[name].add_(1),
+        lambda: weights.base[name].data[1, 5].add_(1),  # which no version counter shows
         lambda: weights.base.update({name: weights.base[name] + 1}),
         lambda: setattr(weights.base[name], "data", weights.base[name] + 1),
     ]
@@ -86,7 +85,8 @@ def test_a_frozen_tensor_that_is_changed_or_replaced_goes_whole_once(address, de
             assert sync(pair, weights.step(), held).dense_reason is None
 
 
-def test_the_checksum_catches_a_recomputation_that_is_not_what_was_sent(address, device):
+def test_the_checksum_catches_a_recomputation_that_is_not_what_was_sent(address, device, monkeypatch):
+    monkeypatch.setattr(TensorSums, "start", lambda _, tensors: lambda: np.zeros(len(tensors)))  # the first guard
     weights = Adapted(device)
     held = weights.zeros()
     with Pair(address, held, delta=True) as pair:

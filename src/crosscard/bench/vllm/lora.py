@@ -57,6 +57,9 @@ def _model(nbytes: float, device: torch.device) -> Any:
 
 def _measure(row: Row, model: Any, routes: Routes, task: Task, device: torch.device) -> Result:
     adapter = {name: each.data for name, each in model.named_parameters() if each.requires_grad}
+    if row.needs_slot:  # the server's base is random, and the first sync puts that right
+        with crosscard.VLLMSync(routes.url, timeout=task.timeout, lora="adapter", check=None) as first:
+            first.send(model)
     timed, memory = [], _Memory(device)
     with _opened(row, model, routes, task) as sync:
         for _ in range(_WARM_UPS + task.repeats):
@@ -94,7 +97,6 @@ def _opened(row: Row, model: Any, routes: Routes, task: Task) -> Iterator[Callab
         options["delta"] = False
         held = model.get_base_model().state_dict()
         weights = {name.replace(".base_layer", ""): each for name, each in held.items() if "lora_" not in name}
-    # The server's base is random, so the two would not behave alike.
     with crosscard.VLLMSync(routes.url, timeout=task.timeout, check=None, **options) as sync:
 
         def send() -> Synced:

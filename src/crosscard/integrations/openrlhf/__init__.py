@@ -14,13 +14,21 @@ def enable_openrlhf(
     timeout: float = 60,
     checksum: bool = True,
     exclude: str | Iterable[str] | None = None,
+    check: Literal["warn", "raise"] | None = "raise",
 ) -> None:
     """Call in the driver, before OpenRLHF makes its engines and actors. The arguments are `VLLMSync`'s."""
     from crosscard.integrations.vllm.actors.options import Options
 
     patterns = exclude if exclude is None or isinstance(exclude, str) else list(exclude)
     options = Options.parse(
-        {"delta": delta, "transport": transport, "timeout": timeout, "checksum": checksum, "exclude": patterns}
+        {
+            "delta": delta,
+            "transport": transport,
+            "timeout": timeout,
+            "checksum": checksum,
+            "exclude": patterns,
+            "check": check,
+        }
     )
     if find_spec("openrlhf") is None:
         raise UsageError("crosscard.enable_openrlhf() found no OpenRLHF. Run `pip install 'openrlhf[vllm]'`.")

@@ -50,7 +50,10 @@ class Broadcast:
 
     def _send(self) -> Report | None:
         ds, sync = self._trainer.args.ds, self._sync
-        if ds.zero_stage != 3 and ds.tensor_parallel_size == 1:
+        model, held_whole = self._trainer.actor.model.module, ds.zero_stage != 3 and ds.tensor_parallel_size == 1
+        if sync:
+            sync.describe(model.config, model if held_whole and ds.ring_attn_size == 1 else None)
+        if held_whole:
             return sync.send(self._tensors()) if sync else None
         if self._manifest is None:  # a shard does not always know its tensor's shape
             self._manifest = [TensorSpec(name, each.dtype, tuple(each.shape)) for name, each in self._gathered()]

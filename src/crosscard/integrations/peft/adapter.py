@@ -8,16 +8,19 @@ from typing import Any
 
 import torch
 
+from crosscard.integrations.peft.base import Base, Quantised
 from crosscard.integrations.peft.copies import AdapterCopy
 from crosscard.serving.adapter import A, AdapterTensors, B
 from crosscard.serving.policy.scoring import language_model
-from crosscard.serving.policy.served import NOISE_OF_4_BITS, NOISE_OF_8_BITS
 from crosscard.sync.weights import is_sharded
 
 NameOf = Callable[[str], str | None]
 """From a parameter's name in the base model to the name that it is sent under, or None if it stays behind."""
 
-_KEEPS_BASE = (True, False, "gaussian", "eva", "orthogonal")
+_REWRITES_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+"""Starts after which the server's base is of no use, and a merge is as good. Any other is left to the comparison."""
+_PLAIN_FORWARD = ("VeloraLinearVariant", "MiCALinearVariant", "MiCAEmbeddingVariant")
+"""Variants that change only how the adapter is trained."""
 _read_choice = attrgetter("_active_adapter", "merged_adapters")  # as `active_adapters` runs Python
 _is_trained = attrgetter("requires_grad")
 
@@ -35,24 +38,19 @@ def has_adapters(model: torch.nn.Module) -> bool:
     return any(issubclass(kind, BaseTunerLayer) for kind in set(map(type, model.modules())))
 
 
-def quantisation_noise(model: torch.nn.Module) -> float:
-    """The relative error that the quantisation of `model`'s base leaves in a layer's output."""
-    settings = getattr(getattr(language_model(model), "config", None), "quantization_config", None)
-    if settings is None:
-        return 0.0
-    read = (settings if isinstance(settings, dict) else settings.to_dict()).get
-    eight = read("load_in_8bit") or read("bits") == 8 or "fp8" in str(read("quant_method")).lower()
-    return NOISE_OF_8_BITS if eight else NOISE_OF_4_BITS
-
-
 class Adapter:
     """The adapter of `model`, for as long as `is_current`. It keeps one copy, in `dtype`.
 
     Both methods run before every sync, so their loops stay in C, and a card gets a few launches for all the layers.
     """
 
-    def __init__(self, model: torch.nn.Module, name_of: NameOf) -> None:
+    def __init__(self, model: torch.nn.Module, name_of: NameOf, timeout: float = 60) -> None:
         self.model = model
+        self.base = Base(bool(getattr(language_model(model), "is_quantized", False)), timeout)
+        self.together: list[list[str]] = []
+        """The base's tensors, in the sets in which the servers take them. Known once it has been compared."""
+        self.inexact = False
+        """Whether it, or a server's, is quantised."""
         self._name_of = name_of
         self._layers: list[Any] = []
         self._adapted: list[tuple[Any, str]] = []
@@ -70,6 +68,7 @@ class Adapter:
             raise NotAnAdapter("no layer has an active adapter")
         self._choices = deepcopy(list(map(_read_choice, self._layers)))
         self.sharded = any(map(is_sharded, (*self._a.values(), *self._b.values())))
+        self.shapes = {name: tuple(each.shape) for name, each in (self._a | self._b).items()}
         self._copy: AdapterCopy | None = None
 
     def is_current(self) -> bool:
@@ -85,7 +84,11 @@ class Adapter:
     @torch.no_grad()
     def tensors(self, dtype: torch.dtype) -> AdapterTensors:
         """The adapter as it is now. B is scaled before it is rounded to `dtype`."""
-        scales = [0.0 if layer.disable_adapters else float(layer.scaling[name]) for layer, name in self._adapted]
+        # A merged adapter is part of the base, and is sent as that.
+        scales = [
+            0.0 if layer.disable_adapters or layer.merged_adapters else float(layer.scaling[name])
+            for layer, name in self._adapted
+        ]
         if self.sharded:  # the sender gathers and casts them, one at a time
             return AdapterTensors(self._a | dict(zip(self._b, map(torch.mul, self._b.values(), scales), strict=True)))
         if self._copy is None or not self._copy.suits(scales, dtype):
@@ -101,7 +104,7 @@ class Adapter:
     def _check_configs(self) -> None:
         for configs in filter(None, (vars(module).get("peft_config") for module in self.model.modules())):
             for config in configs.values():
-                if (start := getattr(config, "init_lora_weights", True)) not in _KEEPS_BASE:
+                if str(start := getattr(config, "init_lora_weights", True)).lower().startswith(_REWRITES_BASE):
                     raise NotAnAdapter(f"init_lora_weights={start!r} has changed the base")
 
     def _visit(self, path: str, module: Any) -> None:
@@ -116,14 +119,26 @@ class Adapter:
                 return
             if isinstance(module, ModulesToSaveWrapper):
                 raise NotAnAdapter(f"{plain!r} is in modules_to_save")
+            self._add(plain, sent.removesuffix(".weight"), module)
+        elif any(each is not None for each in (*module._parameters.values(), *module._buffers.values())):
+            self._add_to_base(plain, module)
+        if path:
             parent, _, child = path.rpartition(".")
             self._link(self.model.get_submodule(parent)._modules, child)
-            self._add(plain, sent.removesuffix(".weight"), module)
-        for name, parameter in module.named_parameters(plain, recurse=False):
-            if self._name_of(name) is not None:
-                if parameter.requires_grad:
+
+    def _add_to_base(self, plain: str, module: Any) -> None:
+        owner, layer = self._name_of(f"{plain}.weight"), Quantised.of(module)
+        if layer and owner:
+            self.base.layers[owner] = layer
+        for table in module._parameters, module._buffers:
+            for key, tensor in table.items():
+                name = f"{plain}.{key}".lstrip(".")
+                if tensor is None or key in module._non_persistent_buffers_set or not (sent := self._name_of(name)):
+                    continue
+                if tensor.requires_grad:
                     raise NotAnAdapter(f"{name!r} is trained, and is part of the base")
-                self._frozen.append(parameter)
+                self._frozen.append(self._link(table, key))
+                self.base.add(sent, tensor, owner if layer and key != "bias" else None)
 
     def _add(self, plain: str, sent: str, layer: Any) -> None:
         from peft.tuners.lora import LoraLayer
@@ -137,7 +152,9 @@ class Adapter:
         if len(active) > 1:
             raise NotAnAdapter(f"{plain!r} has several active adapters, {active}")
         for name in active:
-            if variant := getattr(layer, "lora_variant", {}).get(name):
+            if (variant := getattr(layer, "lora_variant", {}).get(name)) and type(
+                variant
+            ).__name__ not in _PLAIN_FORWARD:
                 raise NotAnAdapter(f"{plain!r} is a {type(variant).__name__}")
             if layer.use_dora.get(name) or layer.lora_bias.get(name):
                 raise NotAnAdapter(f"{plain!r} has use_dora or lora_bias")

@@ -39,7 +39,7 @@ def _patch_front_end(module: ModuleType) -> None:
     async def continue_generation(manager: Any, *args: Any, **kwargs: Any) -> Any:
         if (ours := vars(manager).get("_crosscard")) and ours.torn:
             # The route's own way to refuse: it answers 400, with this text.
-            raise ValueError("crosscard keeps the server paused: a sync failed after its first write. Sync again.")
+            raise ValueError("crosscard keeps the server paused: a sync failed after its first write, or its check.")
         return await resume(manager, *args, **kwargs)
 
     kind.plugin_weight_update, kind.continue_generation = plugin_weight_update, continue_generation

@@ -7,7 +7,7 @@ import msgspec
 from crosscard.serving.control import MAX_TIMEOUT, PauseMode
 from crosscard.serving.policy.served import ServedModel
 
-CONTROL_VERSION = 1
+CONTROL_VERSION = 2
 
 Failure = tuple[str, str]
 """The class and message of an error."""
@@ -16,14 +16,18 @@ Failure = tuple[str, str]
 class Call(msgspec.Struct, frozen=True, omit_defaults=True):
     """The payload of a request. `ping` is answered by the front end alone."""
 
-    call: Literal["ping", "status", "prepare", "commit", "restore", "score"]
+    call: Literal["ping", "status", "prepare", "commit", "restore", "score", "decode", "halt"]
     connect: dict[str, Any] = {}
     """For `prepare`, a `Connect`."""
     pause: PauseMode | None = None
     seconds: Annotated[float, msgspec.Meta(gt=0, le=MAX_TIMEOUT)] = 60.0
     """How long `commit` may wait for running requests."""
     tokens: list[int] = []
-    """For `score`."""
+    """For `score`, and the prompt for `decode`."""
+    count: Annotated[int, msgspec.Meta(ge=0, le=1024)] = 0
+    """How many tokens to decode."""
+    why: str = ""
+    """For `halt`."""
 
 
 class Status(msgspec.Struct, frozen=True):
@@ -33,7 +37,7 @@ class Status(msgspec.Struct, frozen=True):
     address_is_default: bool = False
     asleep: tuple[str, ...] = ()
     torn: bool = False
-    """Whether the weights hold part of a version."""
+    """Whether the weights hold part of a version, or one that failed its check."""
     fallback: str | None = None
     version: int | None = None
     """The last version that was verified here."""
@@ -56,3 +60,6 @@ class Answer(msgspec.Struct, frozen=True):
     drain_seconds: float = 0.0
     """How much of that it waited for running requests."""
     scores: list[float | None] = []
+    tokens: list[int] = []
+    """Those that `decode` made."""
+    context: int = 0

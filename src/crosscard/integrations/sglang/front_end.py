@@ -57,8 +57,10 @@ class FrontEnd:
             return Answer()
         if call.call == "score":
             return Answer(scores=await self._score(call.tokens))
+        if call.call == "decode":
+            return await self._decode(call)
         if call.call == "status":
-            return Answer(workers=await self._ask_ranks(call))
+            return Answer(workers=await self._ask_ranks(call), context=self._manager.max_req_input_len - 1)
         self._turn += 1
         # A call that is cancelled halfway would put the schedulers' replies out of step, or leave a pause behind.
         return await asyncio.shield(self._in_turn(call, self._turn))
@@ -67,6 +69,10 @@ class FrontEnd:
         async with self._committing:
             if call.call == "commit":
                 return await self._commit(call, turn)
+            if call.call == "halt":
+                self._holds_pause |= not self._manager.is_pause
+                await self._pause(replace(call, pause="abort"), turn)
+                return Answer(workers=await self._ask_ranks(call))
             return Answer(workers=await self._ask_ranks(call) if call.call == "prepare" else [])
 
     async def _commit(self, call: Call, turn: int) -> Answer:
@@ -137,15 +143,19 @@ class FrontEnd:
         return workers
 
     async def _score(self, tokens: list[int]) -> list[float | None]:
+        facts = await self._generate(tokens, {"max_new_tokens": 0, "temperature": 0}, logprob_start_len=0)
+        return [score for score, *_ in facts["input_token_logprobs"][1:]]
+
+    async def _decode(self, call: Call) -> Answer:
+        neutral = {"temperature": 1.0, "top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+        facts = await self._generate(call.tokens, neutral | {"max_new_tokens": call.count, "ignore_eos": True})
+        made = facts["output_token_logprobs"]
+        return Answer(scores=[score for score, *_ in made], tokens=[token for _, token, *_ in made])
+
+    async def _generate(self, tokens: list[int], sampling: dict[str, Any], **options: Any) -> Any:
         """Through this route, as `/generate` may want another key."""
-        request = io_struct.GenerateReqInput(
-            input_ids=tokens[: self._manager.max_req_input_len - 1],
-            sampling_params={"max_new_tokens": 0, "temperature": 0},
-            return_logprob=True,
-            logprob_start_len=0,
-        )
-        replies = [reply async for reply in self._manager.generate_request(request)]
-        return [score for score, *_ in replies[-1]["meta_info"]["input_token_logprobs"][1:]]
+        request = io_struct.GenerateReqInput(input_ids=tokens, sampling_params=sampling, return_logprob=True, **options)
+        return [reply async for reply in self._manager.generate_request(request)][-1]["meta_info"]
 
 
 def _fit(workers: list[Status]) -> bool:

@@ -11,7 +11,7 @@ import msgspec
 from crosscard.errors import PeerLostError, ProtocolError, UsageError
 from crosscard.integrations.sglang import HANDLER
 from crosscard.integrations.sglang.control import CONTROL_VERSION, Answer, Call, Status
-from crosscard.serving.control import Connect, Cue, PauseMode, fallback_of, reported_error
+from crosscard.serving.control import Connect, Cue, Decoded, PauseMode, fallback_of, reported_error
 from crosscard.serving.http_api import ErrorReply, HttpApi
 from crosscard.serving.policy.served import ServedModel, merged
 from crosscard.sync.control.messages import Resumed
@@ -35,7 +35,7 @@ class SGLangControl:
         self.url = url
         self._api = _Api(url, timeout, "SGLang 1.0.1 or later", "--admin-api-key", api_key, KEY_VARIABLE)
         self._timeout = timeout
-        self.workers = 0
+        self.workers = self.context = 0
         self.status: Status
         """The first worker's answer when the server was last inspected."""
         self.model_name = ""
@@ -55,14 +55,24 @@ class SGLangControl:
     def inspect(self, pause: PauseMode | None = None) -> None:
         answer = self._call(Call("status"))
         self.status, self.workers, self.model_name = answer.workers[0], len(answer.workers), answer.model_name
+        self.context = answer.context
 
     def prepare(self, request: Connect, timeout: float) -> ServedModel | None:
         answer = self._call(Call("prepare", connect=msgspec.to_builtins(request)), timeout)
         return merged([status.model for status in answer.workers])
 
-    def score(self, tokens: Sequence[int]) -> list[float]:
-        scores = self._call(Call("score", tokens=list(tokens))).scores
-        return [math.nan if score is None else score for score in scores]
+    def policy_name(self) -> None:
+        return None
+
+    def score(self, tokens: Sequence[int], adapter: str | None) -> list[float]:
+        return _scores(self._call(Call("score", tokens=list(tokens))))
+
+    def decode(self, prompt: Sequence[int], count: int, adapter: str | None, seed: int) -> Decoded:
+        answer = self._call(Call("decode", tokens=list(prompt), count=count))
+        return Decoded(answer.tokens, _scores(answer))
+
+    def halt(self, why: str) -> None:
+        self._call(Call("halt", why=why, seconds=self._timeout))
 
     def is_paused(self) -> bool:
         return self._call(Call("ping")).paused
@@ -105,7 +115,7 @@ class SGLangControl:
         return answer
 
     def _explained(self, error: ErrorReply) -> Exception:
-        if " with 403: " in str(error):
+        if error.status == 403:
             return UsageError(
                 f"The server at {self.url} has no admin key, and SGLang takes no weights without one. Set "
                 f"{KEY_VARIABLE} to the same secret for the server and the trainer."
@@ -116,3 +126,7 @@ class SGLangControl:
                 "in SGLANG_PLUGINS if that is set, and leave SGLANG_RUST_SERVER unset."
             )
         return error
+
+
+def _scores(answer: Answer) -> list[float]:
+    return [math.nan if score is None else score for score in answer.scores]

@@ -37,7 +37,7 @@ class Rank:
         except Exception as error:
             if not isinstance(error, CrosscardError):
                 logger.exception("crosscard cannot sync this model")
-            torn = self._receiver is not None and self._target.torn
+            torn = self._receiver is not None and self._receiver.unfit
             status = Status(torn=torn, error=(type(error).__name__, str(error)))
         statuses: list[Status] = control_request_all_gather_object(status)
         self.any_torn = any(each.torn for each in statuses)
@@ -58,11 +58,13 @@ class Rank:
             failure = receiver.attempt(lambda: receiver.prepare(call.connect))
         elif call.call == "commit":
             failure = receiver.attempt(lambda: self._write(receiver, call))
+        elif call.call == "halt":
+            receiver.condemn(call.why)
         return Status(
             address=receiver.address,
             address_is_default=receiver.address_is_default,
             asleep=tuple(sorted(target.asleep)),
-            torn=target.torn,
+            torn=receiver.unfit,
             fallback=target.fallback,
             version=receiver.version,
             model=describe(runner, target) if call.call == "prepare" and failure is None else None,

@@ -38,7 +38,7 @@ class ServerConnection:
         self.urls = named if own[0] in named else own
         timeout = min(max(timeout, _LEAST_TIMEOUT), MAX_TIMEOUT)
         self._sync = VLLMSync(self.urls, pause=pause, timeout=timeout, **options.chosen)
-        self.watch = Watch(self._sync._policy)
+        self.watch = Watch(self._sync._policy, self._sync._reached)
         self._client = client
         self._names_adapter = False
         self._block: SpooledBlock | StreamedBlock | None = None
@@ -80,6 +80,11 @@ class ServerConnection:
         metrics.record(report)
         self.watch.report(report)
         return report
+
+    def check_if_due(self) -> None:
+        """For a trainer whose own pause kept the check from running, once it has resumed the servers."""
+        if trainer := trainers.owner_of(self._client):
+            self._sync._policy.check_if_due(trainer.model, self._sync._reached, lambda: None)
 
     def update(self, weights: Iterable[tuple[str, torch.Tensor]], manifest: Sequence[Any]) -> None:
         if self._block is None:
@@ -152,6 +157,8 @@ class AsyncWeightTransfer:
     def resume(self) -> None:
         for client in self._clients():
             client.resume()
+        if self._connection is not None:
+            self._connection.check_if_due()
 
     def destroy(self) -> None:
         if self._connection is not None:

@@ -6,7 +6,7 @@ from crosscard.serving import keys
 from crosscard.serving.adapter import checked_mode
 from crosscard.serving.policy.guard import PolicyGuard
 
-chosen: dict[str, Any] = {"exclude": None, "rename": None, "check": "warn", "api_key": None, "lora": "auto"}
+chosen: dict[str, Any] = {"exclude": None, "rename": None, "check": "raise", "api_key": None, "lora": "auto"}
 
 
 def choose(**given: Any) -> None:

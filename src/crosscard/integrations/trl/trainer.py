@@ -47,7 +47,7 @@ def _patch(module: Any) -> None:
         write_log(self, logs, *args, **kwargs)
         # An asynchronous trainer has no such connection, and its samples are off-policy by design.
         if connection := getattr(trainers.client_of(self), "_crosscard", None):
-            connection.watch.logs(logs, getattr(self.args, "temperature", 1.0))
+            connection.watch.logs(logs, self.args, self.model)
 
     base.__init__, base.log = __init__, log
 

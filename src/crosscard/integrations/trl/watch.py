@@ -2,9 +2,13 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
 
 from crosscard.serving.adapter import WHOLE_ADAPTER
+from crosscard.serving.control import ServerControl
 from crosscard.serving.policy.guard import PolicyGuard
 from crosscard.sync.report import Report
 
@@ -13,13 +17,22 @@ logger = logging.getLogger("crosscard")
 _GAP = "sampling/sampling_logp_difference/mean"
 _LEAST_GAP = 0.15
 _GAP_PER_NOISE = 5
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "top_k": (0, -1),
+    "top_p": (1.0,),
+    "min_p": (0.0,),
+    "repetition_penalty": (1.0,),
+    "generation_kwargs": (None,),
+    "vllm_structured_outputs_regex": (None,),
+    "neftune_noise_alpha": (None,),
+}
 
 
 class Watch:
-    """Warns of each thing once, for one connection."""
+    """Warns of each thing once, for one connection. `servers` are those that hold the last version."""
 
-    def __init__(self, guard: PolicyGuard) -> None:
-        self._guard = guard
+    def __init__(self, guard: PolicyGuard, servers: Sequence[ServerControl]) -> None:
+        self._guard, self._servers = guard, servers
         self._reasons = {"the first sync is dense", WHOLE_ADAPTER}
         self._warned_at = 0.0
 
@@ -30,14 +43,32 @@ class Watch:
             logger.log(level, "Version %d was sent dense: %s.", report.version, report.dense_reason)
             self._reasons.add(kind)
 
-    def logs(self, logs: Mapping[str, float], temperature: float) -> None:
-        gap = logs.get(_GAP) or 0.0
-        limit = (_LEAST_GAP + _GAP_PER_NOISE * self._guard.noise) / min(temperature or 1.0, 1.0)
-        if gap > max(limit, 2 * self._warned_at):
-            self._guard.complain(
-                f"The server does not sample from the trainer's policy: {_GAP} is {gap:.3g}, and precision explains "
-                f"{limit:.2g}. With top_k, top_p or min_p, start the server with --return-sampling-mask (vLLM 0.28 or "
-                "later), or sample without them. Otherwise look at --logprobs-mode, dropout and both configs."
-                + (" The server holds only the adapter, so its base must be the trainer's." * self._guard.adapter)
+    def logs(self, logs: Mapping[str, float], args: Any, model: torch.nn.Module | None) -> None:
+        gap, guard = logs.get(_GAP) or 0.0, self._guard
+        limit = (_LEAST_GAP + _GAP_PER_NOISE * guard.noise) / min(getattr(args, "temperature", None) or 1.0, 1.0)
+        if guard.mode is None or not gap > max(limit, 2 * self._warned_at):
+            return
+        told = f"The server does not sample from the trainer's policy: {_GAP} is {gap:.3g}, "
+        told += f"and precision explains {limit:.2g}."
+        # The script's own choices may be the cause, and TRL's importance ratio corrects for those.
+        if causes := _causes(args, model):
+            guard.check_next()
+            logger.warning(
+                "%s That may be from %s. For top_k, top_p and min_p, start the server with --return-sampling-mask "
+                "(vLLM 0.28 or later).",
+                told,
+                " and ".join(causes),
             )
-            self._warned_at = gap
+        else:
+            guard.complain(f"{told} Look at --logprobs-mode, and at what the trainer's model computes.", self._servers)
+        self._warned_at = gap
+
+
+def _causes(args: Any, model: torch.nn.Module | None) -> list[str]:
+    """What has the trainer score a sample otherwise than a right server does."""
+    causes = [name for name, neutral in _NEUTRAL.items() if (getattr(args, name, None) or neutral[0]) not in neutral]
+    for module in model.modules() if model else ():
+        rates = (module.p,) if isinstance(module, torch.nn.Dropout) else (getattr(module, "attention_dropout", 0),)
+        if any(isinstance(rate, float) and rate > 0 for rate in rates):
+            return [*causes, "dropout"]
+    return causes

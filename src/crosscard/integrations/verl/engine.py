@@ -24,7 +24,8 @@ class CrosscardCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
 
     wire_format = BACKEND
     read_weights: Callable[[], Stream]
-    """Starts another pass over the trainer's weights. The patch `verl-trainer` sets it."""
+    """Starts another pass over the trainer's weights. The patch `verl-trainer` sets it, and the next."""
+    config: Any = None
 
     def __init__(self, bucket_size: int, is_master: bool = False, **options: Any) -> None:
         self._options, self._is_master = Options.parse(options), is_master
@@ -75,6 +76,7 @@ class CrosscardCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
         if self._sync is None:
             deque(weights, maxlen=0)  # rank 0 needs this rank in its gathers
             return {}
+        self._sync.describe(self.config)  # verl holds its servers paused, so they cannot be asked to generate
         metrics.record(self._sync.send(weights, self._manifest))
         self._sync.ask_each("clear_kv_cache")
         if global_steps is not None:

@@ -51,6 +51,7 @@ def _patch_trainer(module: ModuleType) -> None:
         result = init(worker)
         if getattr(engine := getattr(worker, "checkpoint_engine", None), "wire_format", None) == BACKEND:
             engine.read_weights = lambda: worker.actor.engine.get_per_tensor_param()[0]  # type: ignore[union-attr]
+            engine.config = worker.actor.engine.model_config.hf_config  # type: ignore[union-attr]
         return result
 
     module.ActorRolloutRefWorker.init_model = init_model

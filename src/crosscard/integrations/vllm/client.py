@@ -15,8 +15,8 @@ class VLLMSync(LoraSync[VLLMControl]):
     servers, clears their caches and resumes them. With `min_servers`, a sync goes on without those that fail.
 
     Tensors that match the shell patterns in `exclude` stay behind, and `rename` maps the others' names to the server's.
-    `check` says what to do when a server computes other log-probabilities than the Module that was sent: `warn`,
-    `raise`, or with None, not to look.
+    `check` says what to do when a server computes other log-probabilities than the Module that was sent: `raise`,
+    which also stops the server until a sync succeeds, `warn`, or with None, not to look.
 
     Of a PEFT model, `lora` sends the `adapter` alone, to servers with --enable-lora, or a `merge` of it into the base.
     `auto` takes the first where the servers and the model allow it. Name `model_name` in each request.

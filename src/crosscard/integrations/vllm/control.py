@@ -7,7 +7,7 @@ from crosscard.serving.control import LastSync
 from crosscard.serving.policy.served import ServedModel
 from crosscard.serving.readback import Reading
 
-CONTROL_VERSION = 2
+CONTROL_VERSION = 3
 
 
 class Status(msgspec.Struct, frozen=True):
@@ -21,7 +21,7 @@ class Status(msgspec.Struct, frozen=True):
     """Whether `/sleep?level=0` pauses this server."""
     asleep: tuple[str, ...]
     torn: bool
-    """Whether the weights hold part of a version."""
+    """Whether the weights hold part of a version, or one that failed its check."""
     fallback: str | None
     error: tuple[str, str] | None = None
     """The class and message of what the call raised."""
@@ -44,3 +44,7 @@ class Status(msgspec.Struct, frozen=True):
     last_sync: LastSync | None = None
     readings: list[Reading] = []
     """Only in the answer to `crosscard_read_back`."""
+    failed_check: str | None = None
+    """What a trainer found wrong with the version."""
+    reply: str = ""
+    """In JSON, what `crosscard_probe` or `crosscard_read_base` found."""

@@ -1,7 +1,7 @@
 """Controls one vLLM server through its development routes."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -9,14 +9,18 @@ from crosscard.errors import CrosscardError, DeadlineError, ProtocolError, Usage
 from crosscard.integrations import patching
 from crosscard.integrations.vllm import BACKEND
 from crosscard.integrations.vllm.control import CONTROL_VERSION, Status
-from crosscard.integrations.vllm.scores import prompt_scores
-from crosscard.serving.control import Connect, Cue, PauseMode, fallback_of, reported_error
+from crosscard.integrations.vllm.scores import Scorer
+from crosscard.serving.adapter import Probe, Probed
+from crosscard.serving.base import BaseAnswer, BaseQuery, joined
+from crosscard.serving.control import Connect, Cue, Decoded, PauseMode, fallback_of, reported_error
 from crosscard.serving.http_api import ErrorReply, HttpApi
 from crosscard.serving.policy.served import ServedModel, merged
 from crosscard.serving.steps import CommitInSteps
 from crosscard.sync.control.messages import Resumed, rows_of
 from crosscard.sync.format.manifest import TensorSpec
 from crosscard.text import printable
+
+T = TypeVar("T")
 
 _EXTENSION = "crosscard.integrations.vllm.extension.WorkerExtension"
 
@@ -30,10 +34,10 @@ class VLLMControl:
         self._timeout = timeout
         self._multimodal = True
         self._left_asleep = False
-        self._model_config: dict[str, object] = {}
+        self._model_config: dict[str, Any] = {}
         self._steps = CommitInSteps(self)
         self._engine_commits = self.commits_by_socket = False
-        self.workers = 0
+        self.workers, self.context = 0, 1 << 20
         self.status: Status
         """The first worker's answer when the server was last inspected."""
 
@@ -78,6 +82,7 @@ class VLLMControl:
         alone = parallel["data_parallel_size"] == 1
         self._engine_commits = alone and self.status.patches.get("commit") == patching.APPLIED
         self._model_config = config["model_config"]
+        self.context = self._model_config.get("max_model_len", self.context)
         self._multimodal = config["model_config"].get("multimodal_config", True) is not None
 
     def prepare(self, request: Connect, timeout: float) -> ServedModel | None:
@@ -85,9 +90,32 @@ class VLLMControl:
         self.commits_by_socket = self._engine_commits and len(statuses) == 1 and statuses[0].reaches_engine
         return merged([status.model for status in statuses])
 
-    def score(self, tokens: Sequence[int]) -> list[float]:
+    def policy_name(self) -> str | None:
         room = self.status.adapter and self.statuses()[0].adapter
-        return prompt_scores(self._api, self._model_config, tokens, room.name if room and room.in_use else None)
+        return room.name if room and room.in_use else None
+
+    def score(self, tokens: Sequence[int], adapter: str | None) -> list[float]:
+        return Scorer(self._api, self._model_config).score(tokens, adapter)
+
+    def decode(self, prompt: Sequence[int], count: int, adapter: str | None, seed: int) -> Decoded:
+        return Scorer(self._api, self._model_config).decode(prompt, count, adapter, seed)
+
+    def halt(self, why: str) -> None:
+        self._call("crosscard_condemn", why)
+        self.pause("abort")
+
+    def write_probe(self, probe: Probe) -> Probed:
+        replies = self._replies("crosscard_probe", probe, Probed)
+        obstacle = next((printable(f"{self.url}: {each.obstacle}") for each in replies if each.obstacle), None)
+        return Probed(obstacle, [layer for each in replies for layer in each.silent])
+
+    def read_base(self, query: BaseQuery) -> BaseAnswer:
+        replies = self._replies("crosscard_read_base", query, BaseAnswer)
+        return joined(replies, partial=len(replies) < self.workers)
+
+    def _replies(self, method: str, question: object, kind: type[T]) -> list[T]:
+        statuses = self._call(method, msgspec.json.encode(question).decode())
+        return [msgspec.json.decode(status.reply, type=kind) for status in statuses]
 
     def base_name(self) -> str:
         """The `model` of a request that generates from the server's own weights."""

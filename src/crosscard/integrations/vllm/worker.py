@@ -1,14 +1,16 @@
 """One vLLM worker's end of the sync."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import msgspec
 import torch
 import vllm
+from msgspec.structs import replace
 
 from crosscard.errors import UsageError
 from crosscard.integrations import patching
@@ -75,7 +77,8 @@ class VLLMReceiver(WorkerReceiver):
             address_is_default=self.address_is_default,
             scheduler_sleeps=self._scheduler_sleeps,
             asleep=tuple(sorted(self.target.asleep)),
-            torn=self.torn,
+            torn=self.unfit,
+            failed_check=self.failed_check,
             fallback=self.target.fallback,
             error=failure,
             patches=self._patches,
@@ -93,6 +96,21 @@ class VLLMReceiver(WorkerReceiver):
             raise UsageError(self._refusal)
         super().prepare(fields)
         self._served = describe_base(self._worker) if self.takes_adapters else describe(self._worker, self.target)
+        if self.takes_adapters and self.adapter and self.adapter.mends_base:
+            target = self.target
+            self._served = replace(self._served, ties=target.ties, spare=target.spare, buffers=target.buffers)
+
+    def ask_adapter(self, question: Callable[[VLLMAdapterTarget], object]) -> dict[str, Any]:
+        """This worker's status, with the `reply` that its adapter gives."""
+        replies = []
+
+        def ask() -> None:
+            if self.adapter is None:
+                raise UsageError("The server takes no adapter. Start it with --enable-lora.")
+            self.target.check_awake()
+            replies.append(msgspec.json.encode(question(self.adapter)).decode())
+
+        return self.answer(ask) | {"reply": "".join(replies)}
 
     def update(self) -> None:
         """Receive one version as a whole vLLM weight update, so that one request does the work of three."""
@@ -100,7 +118,8 @@ class VLLMReceiver(WorkerReceiver):
             self.receive()
             return
         self.target.check_awake()
-        self.start_update()
+        with self._no_room_needed():
+            self.start_update()
         try:
             self.receive()
         finally:
@@ -117,6 +136,18 @@ class VLLMReceiver(WorkerReceiver):
         if self._start is not None:
             self._end_update()
             self._start()
+
+    @contextmanager
+    def _no_room_needed(self) -> Iterator[None]:
+        """From 0.35, an update makes room for a reload, and empties torch's cache after it. Routes need no room."""
+        runner, split = vars(self._worker.model_runner), self.target.split()
+        hidden = {"extensible_kv_cache": runner["extensible_kv_cache"]} if "extensible_kv_cache" in runner else {}
+        if split is not None and not split.groups:
+            runner.update(dict.fromkeys(hidden))
+        try:
+            yield
+        finally:
+            runner.update(hidden)
 
     def _staging(self) -> None:
         if commit.engine_is_here() and not self.takes_adapters:

@@ -22,8 +22,8 @@ def language_model(model: torch.nn.Module) -> Any:
     return next((each for each in model.modules() if hasattr(type(each), "get_input_embeddings")), unwrapped(model))
 
 
-def tokens_for(model: torch.nn.Module) -> list[int]:
-    """The same tokens for the same model, on every rank. They keep clear of special ones, which need an image."""
+def tokens_for(model: torch.nn.Module, seed: int = 0, room: int = LENGTH) -> list[int]:
+    """The same tokens for the same model and seed. They keep clear of special ones, which need an image."""
     inner = language_model(model)
     config = getattr(inner, "config", None)
     sizes = (each.num_embeddings for each in inner.modules() if isinstance(each, torch.nn.Embedding))
@@ -31,8 +31,7 @@ def tokens_for(model: torch.nn.Module) -> list[int]:
         raise UsageError(f"The check needs a language model, and {type(inner).__name__} has no token embedding.")
     special = [value for name, value in getattr(config, "__dict__", {}).items() if "_token_" in name]
     usable = [token for token in range(min(vocabulary // 8, 1000), min(vocabulary, 8000)) if token not in special]
-    length = min(LENGTH, getattr(text_config(config), "max_position_embeddings", None) or LENGTH)
-    return random.Random(0).choices(usable, k=length)
+    return random.Random(seed).choices(usable, k=max(2, min(LENGTH, room)))
 
 
 def score(model: torch.nn.Module, tokens: Sequence[int], noise: float | None = None) -> torch.Tensor:
@@ -78,7 +77,9 @@ class _Blur:
         draws = torch.randn(output.shape, generator=self._generators[output.device], device=output.device)
         exact = output.float()
         # Rounding errs by a share of each value. A quantised product errs by a share of a typical one.
-        rounding = max(torch.finfo(output.dtype).eps / 2, min(self._noise, torch.finfo(torch.bfloat16).eps / 2))
+        dtypes = output.dtype, getattr(module, "compute_dtype", None) or output.dtype  # bitsandbytes casts it back
+        own = max(torch.finfo(dtype).eps for dtype in dtypes) / 2
+        rounding = max(own, min(self._noise, torch.finfo(torch.bfloat16).eps / 2))
         size = exact.abs() * rounding
         is_product = any(each is not None and each.ndim > 1 for each in module._parameters.values())
         if self._noise > rounding and is_product and module not in self._unquantised:

@@ -50,8 +50,8 @@ class Comparison(NamedTuple):
 class History:
     """Entries with a frozen base are remembered by their recipes, and the others by the snapshot, where it fits."""
 
-    def __init__(self, image: Image, device: Device, forced: bool) -> None:
-        self._image, self._device, self._forced = image, device, forced
+    def __init__(self, image: Image, device: Device, forced: bool, timeout: float) -> None:
+        self._image, self._device, self._forced, self._timeout = image, device, forced, timeout
         self._frozen: dict[int, Recipe] = {}
         self._kept: KeptRecipes | None = None
         self.loaded: Collection[frozenset[int]] = ()
@@ -89,7 +89,7 @@ class History:
         """Make room for the next version. Returns what it can be compared with, or else why there is nothing."""
         filled, kept, snapshot = self.snapshot.baseline is not None, self._kept, self.snapshot
         refusal = None if filled else snapshot.take(seen_a_step)
-        self._kept = (kept or KeptRecipes()) if self._frozen else None
+        self._kept = (kept or KeptRecipes(self._timeout)) if self._frozen else None
         if not filled and kept is None:
             again = "this sync fills the snapshot" if snapshot.baseline else "nothing was kept of the last version"
             return refusal or (again if seen_a_step else "the first sync is dense")

@@ -1,6 +1,5 @@
 """What a sender keeps of derived weights in place of a snapshot: a copy of each frozen tensor's low-rank terms."""
 
-import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 
 from crosscard.sync.codec.recipe import Recipe
 from crosscard.sync.codec.recomputed import Recomputed
+from crosscard.sync.codec.sums import TensorSums
 from crosscard.sync.device import Device
 from crosscard.sync.format.image import Image
 from crosscard.sync.weights import places
@@ -16,9 +16,12 @@ from crosscard.sync.weights import places
 class KeptRecipes:
     """The last version's recipes for the entries with a frozen base."""
 
-    def __init__(self) -> None:
+    def __init__(self, timeout: float) -> None:
         self.recipes: dict[int, Recipe] = {}
+        self._sums = TensorSums(timeout)
         self._stamps: dict[int, object] = {}
+        self._coming: dict[int, object] | None = None
+        """The stamps of the version in progress."""
         self._given: Mapping[int, Recipe] = {}
         self._factors: list[torch.Tensor] = []
         self._copies: list[torch.Tensor] = []
@@ -29,7 +32,7 @@ class KeptRecipes:
 
     def baseline(self, recipes: Mapping[int, Recipe], image: Image, device: Device) -> Recomputed:
         """For a version with these `recipes`. It leaves out any entry whose base is not what it was."""
-        stamps = {index: _stamp(recipe.base) for index, recipe in recipes.items()}
+        self._coming = stamps = self._stamp(recipes)
         self._steady = stamps == self._stamps and self._same_factors(recipes)
         if self._steady and self._pairing:
             return Recomputed(image, device, *self._pairing)
@@ -48,7 +51,8 @@ class KeptRecipes:
     @torch.no_grad()
     def keep(self, recipes: Mapping[int, Recipe]) -> None:
         """These have been encoded, and are the last version from now on."""
-        stamps, steady, self._stamps, self._steady = self._stamps, self._steady, {}, False
+        stamps, steady = self._coming or self._stamp(recipes), self._steady
+        self._stamps, self._coming, self._steady = {}, None, False
         if not (steady or self._same_factors(recipes)):
             self._given, self.recipes, self._copies = {}, {}, []  # frees the old copies first
             self._factors = [each for recipe in recipes.values() for term in recipe.terms for each in term[:2]]
@@ -61,15 +65,14 @@ class KeptRecipes:
             self._given, self._places = recipes, places(self._factors)
         if self._copies:
             torch._foreach_copy_(self._copies, self._factors)
-        self._stamps = stamps if steady else {index: _stamp(recipe.base) for index, recipe in recipes.items()}
+        self._stamps = stamps
+
+    def _stamp(self, recipes: Mapping[int, Recipe]) -> dict[int, object]:
+        """Each is equal until its base is written, by any means, or moved."""
+        bases = [recipe.base for recipe in recipes.values()]
+        sums = self._sums.start(bases)
+        where = places(bases)
+        return dict(zip(recipes, zip(sums().tolist(), *where, strict=True), strict=True))
 
     def _same_factors(self, recipes: Mapping[int, Recipe]) -> bool:
         return recipes == self._given and places(self._factors) == self._places
-
-
-def _stamp(tensor: torch.Tensor) -> object:
-    """Equal until the tensor is written or replaced. Only a write through another alias, such as `.data`, hides."""
-    if tensor.is_inference():  # which counts no writes
-        return object()
-    # New memory can have the old address, but is another storage.
-    return weakref.ref(tensor.untyped_storage()), tensor.data_ptr(), tensor.stride(), tensor._version

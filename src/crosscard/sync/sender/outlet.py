@@ -53,7 +53,7 @@ class Outlet:
     """The sender's ring, and the sink that its encoder writes to."""
 
     def __init__(self, device: Device, waiter: Waiter) -> None:
-        self.device, self._waiter = device, waiter
+        self.device, self._waiter, self.timeout = device, waiter, waiter.timeout
         self._ring = os.fdopen(create_ring(), "rb", buffering=0)
         self._bridge = Bridge(map_ring(self._ring.fileno()), device, waiter)
         self._audience = Audience((), None, self._lose)

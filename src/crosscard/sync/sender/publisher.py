@@ -49,7 +49,7 @@ class Publisher:
     def __init__(self, image: Image, outlet: Outlet, delta: Delta, checksum: bool) -> None:
         self.image, self._outlet, self._delta, self._checksum = image, outlet, delta, checksum
         self._encoder = make_encoder(image, outlet.device)
-        self._history = History(image, outlet.device, forced=delta is True)
+        self._history = History(image, outlet.device, forced=delta is True, timeout=outlet.timeout)
         self._absent: Collection[int] = ()
         self._audit: Audit | None = None
         self._audited: list[tuple[Peer, Holding | None]] = []

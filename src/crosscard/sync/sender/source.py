@@ -163,15 +163,15 @@ def on_every_rank(source: Source, send: Callable[[], T | None]) -> T | Report:
         # After a stream's own failure, the other ranks are not in the collective that would tell them.
         if source.sharded and not source.broken:
             if source.only_gathers:
-                return receive_outcome(source.device)
+                return cast(Report, receive_outcome(source.device))
             with contextlib.suppress(Exception):
                 broadcast_outcome(error, source.device)
         raise
     if report is None or source.only_gathers:
         source.drain()
-        return receive_outcome(source.device)
+        return cast(Report, receive_outcome(source.device))
     if source.sharded:
-        broadcast_outcome(cast(Report, report), source.device)
+        broadcast_outcome(report, source.device)
     return report
 
 

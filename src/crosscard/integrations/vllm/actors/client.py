@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 import ray
+import torch
 
 from crosscard.errors import DeadlineError, PeerLostError, UsageError
 from crosscard.integrations.ray import Rendezvous
@@ -13,7 +14,7 @@ from crosscard.integrations.vllm.actors.options import Options
 from crosscard.integrations.vllm.control import Status
 from crosscard.integrations.vllm.server import VLLMControl
 from crosscard.serving.client import ServerSync
-from crosscard.serving.control import Connect, Cue, PauseMode, fallback_of
+from crosscard.serving.control import Connect, Cue, Decoded, PauseMode, fallback_of
 from crosscard.serving.policy.served import ServedModel
 from crosscard.sync.control.messages import Resumed
 from crosscard.text import printable
@@ -63,8 +64,15 @@ class ActorControl(VLLMControl):
         self.ask("crosscard_rpc", "_crosscard_allow", self._rendezvous.address, self._rendezvous.token)
         return super().prepare(request, timeout)
 
-    def score(self, tokens: Sequence[int]) -> list[float]:
-        raise UsageError(f"{self.url} is in a Ray actor, which crosscard does not ask for log-probabilities.")
+    def score(self, tokens: Sequence[int], adapter: str | None) -> list[float]:
+        return list(self.ask("crosscard_score", list(tokens)))
+
+    def decode(self, prompt: Sequence[int], count: int, adapter: str | None, seed: int) -> Decoded:
+        return Decoded(*self.ask("crosscard_decode", list(prompt), count, seed))
+
+    def halt(self, why: str) -> None:
+        self._call("crosscard_condemn", why)
+        self.ask("crosscard_abort")
 
     def is_paused(self) -> bool:
         return bool(self.ask("crosscard_is_paused"))
@@ -92,7 +100,11 @@ class ActorSync(ServerSync[ActorControl]):
         self._rendezvous = at = Rendezvous.here(network=sum(node["Alive"] for node in ray.nodes()) > 1)
         names = [f"engine-{number}" for number in range(len(actors))]
         given = msgspec.structs.asdict(options)
-        super().__init__(names, address=at.address, token=at.token, pause=pause, check=None, **given)
+        super().__init__(names, address=at.address, token=at.token, pause=pause, **given)
+
+    def describe(self, config: Any, model: torch.nn.Module | None = None) -> None:
+        """Give the config behind the next `send`, and the model if this rank can run it alone."""
+        self._policy.config, self._policy.model = config, model
 
     def ask_each(self, method: str, *args: object) -> None:
         """Call a method of every actor."""

@@ -1,5 +1,6 @@
 """What an actor that hosts a vLLM engine does for a trainer."""
 
+import uuid
 from typing import Any
 
 from crosscard.integrations.vllm.opt_in import uses_crosscard
@@ -21,7 +22,10 @@ class EngineHost:
             return None
         return {
             "parallel_config": {name: getattr(config.parallel_config, name) for name in _PARALLEL},
-            "model_config": {"multimodal_config": None if config.model_config.multimodal_config is None else {}},
+            "model_config": {
+                "multimodal_config": None if config.model_config.multimodal_config is None else {},
+                "max_model_len": config.model_config.max_model_len,
+            },
         }
 
     async def crosscard_rpc(self, method: str, *args: object) -> Any:
@@ -29,3 +33,22 @@ class EngineHost:
 
     async def crosscard_is_paused(self) -> bool:
         return bool(await self._crosscard_engine().is_paused())
+
+    async def crosscard_abort(self) -> None:
+        await self._crosscard_engine().pause_generation(mode="abort")
+
+    async def crosscard_score(self, tokens: list[int]) -> list[float]:
+        output = await self._crosscard_generate(tokens, max_tokens=1, prompt_logprobs=0)
+        return [at[token].logprob for at, token in zip(output.prompt_logprobs[1:], tokens[1:], strict=True)]
+
+    async def crosscard_decode(self, prompt: list[int], count: int, seed: int) -> tuple[list[int], list[float]]:
+        (made,) = (await self._crosscard_generate(prompt, max_tokens=count, logprobs=0, seed=seed)).outputs
+        scores = [at[token].logprob for at, token in zip(made.logprobs, made.token_ids, strict=True)]
+        return list(made.token_ids), scores
+
+    async def _crosscard_generate(self, prompt: list[int], **sampling: int) -> Any:
+        from vllm import SamplingParams
+
+        wanted = SamplingParams(ignore_eos=True, detokenize=False, **sampling)
+        outputs = self._crosscard_engine().generate({"prompt_token_ids": prompt}, wanted, uuid.uuid4().hex)
+        return [output async for output in outputs][-1]

@@ -18,6 +18,7 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     timeout: Annotated[float, msgspec.Meta(gt=0, le=MAX_TIMEOUT)] = 60.0
     checksum: bool = True
     exclude: str | tuple[str, ...] | None = None
+    check: Literal["warn", "raise"] | None = "raise"
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":

@@ -1,15 +1,25 @@
-"""The one LoRA adapter that syncs write, on a server with `--enable-lora`. It has no file behind it."""
+"""The one LoRA adapter that syncs write, on a server with `--enable-lora`, and its probe. Neither has a file."""
 
 from typing import Any
 
 NAME = "crosscard-adapter"
 ID = 1 << 30
-"""vLLM numbers other adapters from 1, and keeps the numbers in 32 bits."""
+"""vLLM numbers other adapters from 1, and keeps the numbers in 32 bits. A probe's comes after this."""
 SLOT = "_crosscard_slot"
 """The attribute of vLLM's adapter manager that holds our `Slot`."""
+PROBE = "_crosscard_probe"
+"""The one that holds a `ProbeSlot`, while there is a probe."""
 
 
-def request() -> Any:
+def request(name: str = NAME, number: int = ID) -> Any:
     from vllm.lora.request import LoRARequest
 
-    return LoRARequest(NAME, ID, NAME)
+    return LoRARequest(name, number, name)
+
+
+def probe_id(number: int) -> int:
+    return ID + 1 + number
+
+
+def is_probe(lora_request: Any) -> bool:
+    return lora_request is not None and bool(lora_request.lora_int_id > ID)

@@ -11,12 +11,11 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from crosscard.errors import MismatchError
-from crosscard.serving.adapter import A
+from crosscard.integrations.vllm import adapter
+from crosscard.serving.adapter import A, NotAdapted, Shapes
 from crosscard.sync.format.route import Route
 
 _STACKS = ("lora_a_stacked", "lora_b_stacked")
-
-Shapes = Mapping[str, tuple[int, ...]]
 
 
 class Place(NamedTuple):
@@ -29,8 +28,33 @@ class Place(NamedTuple):
     rows: slice
     columns: int
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows.stop - self.rows.start, self.columns
+
     def route(self, slot: int) -> Route:
         return Route(self.name, self.offset, self.strides, _matrix(self.stack, slot)[self.rows, : self.columns])
+
+
+class Layout(NamedTuple):
+    """An adapter of one set of shapes, in this worker."""
+
+    places: Sequence[Place] = ()
+    layers: Mapping[str, tuple[tuple[int, ...], tuple[int, ...]]] = {}
+    """The shapes of A and B, for each adapted layer, by the server's name for it."""
+
+    def blank(self, lora_id: int, dtype: torch.dtype) -> Any:
+        """The adapter as vLLM is given it: zeros, from which it sets whatever flags and ranks it keeps for a slot."""
+        from vllm.lora.lora_model import LoRAModel
+        from vllm.lora.lora_weights import LoRALayerWeights
+
+        # vLLM takes no adapter without weights, so an empty one gets some for a layer that no model has.
+        layers = self.layers or {adapter.NAME: ((1, 1), (1, 1))}
+        weights = {
+            name: LoRALayerWeights(name, a[0], a[0], *(torch.zeros(each, dtype=dtype, device="cpu") for each in (a, b)))
+            for name, (a, b) in layers.items()
+        }
+        return LoRAModel(lora_id, max(a[0] for a, _ in layers.values()), weights)
 
 
 def places_in(layer: Any, a: str | Sequence[str | None], b: str | Sequence[str | None], shapes: Shapes) -> list[Place]:
@@ -45,9 +69,9 @@ def places_in(layer: Any, a: str | Sequence[str | None], b: str | Sequence[str |
     try:
         filled = _set_on_stand_in(layer, *tree_map_only(str, numbered.__getitem__, (a, b)))
     except Exception as error:
-        raise MismatchError(
+        raise NotAdapted(
             f"vLLM's {type(layer).__name__} cannot hold {described} ({type(error).__name__}: {error!s:.200}). "
-            "Check that both sides hold the same model, or pass lora='merge'."
+            "Check that both sides hold the same model."
         ) from error
     places = []
     for stack, matrix in zip(_stacks(layer), filled, strict=True):
@@ -56,10 +80,7 @@ def places_in(layer: Any, a: str | Sequence[str | None], b: str | Sequence[str |
         name = max((name for name in names if firsts[name] <= matrix[0, 0]), key=firsts.__getitem__, default=names[0])
         found = list(_places_of(name, firsts[name], stack, matrix))
         if not _explains(found, numbered[name], matrix):
-            raise MismatchError(
-                f"vLLM's {type(layer).__name__} lays out {name!r} in a way that crosscard cannot follow. "
-                "Pass lora='merge'."
-            )
+            raise NotAdapted(f"vLLM's {type(layer).__name__} lays out {name!r} in a way that crosscard cannot follow.")
         # vLLM would pad the tensor of a narrower model, as it pads a lower rank. An embedding's A is transposed.
         across = name.endswith(A) and stack.ndim == 4
         if (found[0].columns < matrix.shape[1]) if across else (found[-1].rows.stop < matrix.shape[0]):
@@ -92,7 +113,7 @@ def _set_on_stand_in(layer: Any, a: Any, b: Any) -> list[torch.Tensor]:
             elif _tensors_in(value):
                 own[name] = tree_map_only(torch.Tensor, lambda t: torch.empty(t.shape, device="meta"), value)
             else:
-                own[name] = value
+                own[name] = value.copy() if type(value) in (dict, set, list) else value  # such as each slot's rank
         before = {name: _tensors_in(value) for name, value in own.items()}
         stand_in.set_lora(0, a, b)
     for name in own.keys() - _STACKS:

@@ -1,10 +1,10 @@
 """Keeps the synced adapter through vLLM's evictions.
 
-Its one copy is in a slot of the stacked weights, where a sync wrote it. To vLLM it is an empty adapter. So it is saved
+Its one copy is in a slot of the stacked weights, where a sync wrote it. To vLLM it is all zeros. So it is saved
 to the host just before vLLM fills any slot, and put back whenever vLLM gives it one.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -13,7 +13,7 @@ import torch
 
 from crosscard.errors import UsageError
 from crosscard.integrations.vllm import adapter
-from crosscard.integrations.vllm.adapter.layout import Place
+from crosscard.integrations.vllm.adapter.layout import Layout
 from crosscard.sync.format.route import Route
 
 
@@ -23,15 +23,12 @@ class Slot:
     def __init__(self, loras: Any) -> None:
         self._loras, self.manager = loras, loras._adapter_manager
         self._request = adapter.request()
-        self._places: Sequence[Place] = ()
+        self.layout = Layout()
+        self.in_use = False
         self._index = -1
         self._routes: list[Route] = []
         self._saved: list[torch.Tensor] | None = None
         vars(self.manager)[adapter.SLOT] = self
-
-    @property
-    def in_use(self) -> bool:
-        return isinstance(self._places, list)  # which is empty on a pipeline stage with no adapted layer
 
     def activate(self) -> None:
         """Have vLLM give the adapter a slot, as it would for a request."""
@@ -40,15 +37,13 @@ class Slot:
         except RuntimeError as error:
             raise UsageError(f"vLLM has no slot for the adapter ({error!s:.200}). Raise --max-loras.") from error
 
-    def open(self, places: list[Place]) -> list[Route]:
+    def open(self, layout: Layout) -> list[Route]:
         """The routes into the active slot, which holds nothing outside them."""
-        index = self.manager.lora_index_to_id.index(adapter.ID)
+        if layout is not self.layout:
+            self.forget()
+            self.layout, self.in_use = layout, True
+            self.activate()
         self._saved = None
-        if places is not self._places:
-            with torch.inference_mode():
-                for layer in self.manager.modules.values():
-                    layer.reset_lora(index)
-        self._move(places, index)
         return self._routes
 
     def contents(self) -> list[Route]:
@@ -57,9 +52,16 @@ class Slot:
             return self._routes
         return [replace(route, destination=saved) for route, saved in zip(self._routes, self._saved, strict=True)]
 
+    def erase(self) -> None:
+        """Some kernels give a request with no adapter whatever the last slot holds."""
+        if adapter.ID in self.manager.lora_index_to_id:
+            with torch.inference_mode():
+                for route in self._routes:
+                    route.destination.zero_()
+
     def forget(self) -> None:
         """It touches no memory: vLLM empties the slot that it next gives the adapter."""
-        self._places, self._routes, self._saved = (), [], None
+        self.layout, self.in_use, self._index, self._routes, self._saved = Layout(), False, -1, [], None
         self._loras.remove_adapter(adapter.ID)
 
     @contextmanager
@@ -71,14 +73,11 @@ class Slot:
         # vLLM 0.21 would go on using the old slots for a batch like the last.
         self.manager._last_mapping = None
         if lora_id == adapter.ID:
-            self._move(self._places, self.manager.lora_index_to_id.index(lora_id))
+            if (index := self.manager.lora_index_to_id.index(lora_id)) != self._index:
+                self._index, self._routes = index, [place.route(index) for place in self.layout.places]
             with torch.inference_mode():
-                for route, values in zip(self._routes, self._saved, strict=True):
+                for route, values in zip(self._routes, self._saved, strict=False):  # a new layout has none saved
                     route.destination.copy_(values)
-
-    def _move(self, places: Sequence[Place], index: int) -> None:
-        if places is not self._places or index != self._index:
-            self._places, self._index, self._routes = places, index, [place.route(index) for place in places]
 
 
 @contextmanager

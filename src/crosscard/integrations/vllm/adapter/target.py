@@ -1,53 +1,121 @@
 """A vLLM worker's stacked LoRA weights, as something that a receiver writes an adapter into."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from vllm.lora.utils import parse_fine_tuned_lora_name
 
 from crosscard.errors import MismatchError, UsageError
 from crosscard.integrations.vllm import adapter
-from crosscard.integrations.vllm.adapter.layout import Place, Shapes, places_in
+from crosscard.integrations.vllm.adapter.layout import Layout, Place, places_in
+from crosscard.integrations.vllm.adapter.probe import ProbeSlot
 from crosscard.integrations.vllm.adapter.slot import Slot
-from crosscard.serving.adapter import A, AdapterRoom, AdapterTarget, B
+from crosscard.serving.adapter import A, AdapterRoom, AdapterTarget, B, NotAdapted, Probe, Probed, Shapes
+from crosscard.serving.policy.effect import kind_of
 from crosscard.serving.readback import Reading, digest
 from crosscard.serving.target import ModelTarget
 from crosscard.sync.format.manifest import TensorSpec, some
 from crosscard.sync.format.route import Route
+from crosscard.sync.receiver.target import Split
+
+
+class _LaidOut(NamedTuple):
+    shapes: Shapes
+    layout: Layout
+    silent: list[str]
+    """The layers that text does not pass through."""
 
 
 class VLLMAdapterTarget(AdapterTarget):
-    """Writes into the slot of the synced adapter. `base` is the target of the model under it."""
+    """Writes into the slot of the synced adapter. Tensors of the model under it go to `base`, in the same version."""
 
     def __init__(self, loras: Any, config: Any, base: ModelTarget) -> None:
         self.device = base.device
         self.base_discarded = False
-        self._base, self._config, self._slot = base, config.lora_config, Slot(loras)
+        self.mends_base = False
+        """Whether the accepted manifest has tensors of the base."""
+        self._loras, self._base, self._config, self._slot = loras, base, config.lora_config, Slot(loras)
         self._has_every_layer = config.parallel_config.pipeline_parallel_size == 1
-        self._places: list[Place] = []
-        self._accepted: Shapes = {}
-        self._written: Shapes = {}
+        self._laid_out = self._accepted = self._written = _LaidOut({}, Layout(), [])
+        self._probe: ProbeSlot | None = None
 
     @property
     def room(self) -> AdapterRoom:
-        return AdapterRoom(adapter.NAME, str(self._config.lora_dtype), self._slot.in_use, self.base_is_merged)
+        return AdapterRoom(adapter.NAME, str(self._config.lora_dtype), self._slot.in_use)
+
+    @property
+    def base_is_lost(self) -> bool:
+        return self.base_discarded or self._base.torn
 
     def accept(self, manifest: Sequence[TensorSpec]) -> dict[str, torch.dtype]:
+        of_base = [spec for spec in manifest if not spec.name.endswith((A, B))]
+        self.mends_base = bool(of_base)
         self._check_writable()
-        shapes = {spec.name: spec.shape for spec in manifest}
-        self._places = list(self._lay_out(self._layers(shapes), shapes))
-        self._accepted = shapes
-        return {place.name: place.stack.dtype for place in self._places}
+        self._accepted = self._lay_out({spec.name: spec.shape for spec in manifest if spec.name.endswith((A, B))})
+        dtypes = self._base.accept(of_base, whole=self.base_is_lost) if of_base else {}
+        return dtypes | {place.name: place.stack.dtype for place in self._accepted.layout.places}
 
     def check(self) -> None:
         self._check_writable()
+        if self.mends_base:
+            self._base.check()
         self._slot.activate()
 
-    def open(self) -> Sequence[Route]:
+    def open(self) -> Sequence[Route] | None:
         self.torn, self._written = True, self._accepted
-        return self._slot.open(self._places)
+        of_base = self._base.open() if self.mends_base else ()
+        own = self._slot.open(self._accepted.layout)
+        return own if not self.mends_base else None if of_base is None else [*of_base, *own]
+
+    def split(self) -> Split | None:
+        split = self._base.split()
+        return split and Split([*split.routes, *self._slot.contents()], split.groups)
+
+    def load_groups(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        self._base.load_groups(tensors)
+
+    def least(self, value: int) -> int:
+        return self._base.least(value)
+
+    def load(self, tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
+        own = {}
+
+        def of_base() -> Iterator[tuple[str, torch.Tensor]]:
+            for name, tensor in tensors:
+                if name.endswith((A, B)):
+                    own[name] = tensor
+                else:
+                    yield name, tensor
+
+        self._base.load(of_base())
+        with torch.inference_mode():
+            for route in self._slot.contents():
+                route.destination.copy_(
+                    own[route.name].as_strided(route.destination.shape, route.strides, route.offset)
+                )
+
+    def verified(self) -> None:
+        self.torn = False
+        if self.mends_base:
+            self._base.torn = self.base_discarded = False
+
+    def probe(self, probe: Probe) -> Probed:
+        if self._probe and not (probe.shapes and self._probe.id == adapter.probe_id(probe.number)):
+            self._probe.close()
+            self._probe = None
+        if not probe.shapes:
+            return Probed()
+        try:
+            _, layout, silent = self._lay_out(probe.shapes)
+        except NotAdapted as obstacle:
+            return Probed(str(obstacle))
+        if len(self._slot.manager._active_adapters.pinned_items) >= self._config.max_loras:
+            raise UsageError("vLLM has no slot for the adapter, as all are pinned. Raise --max-loras.")
+        self._probe = self._probe or ProbeSlot(self._loras, probe.number, layout)
+        self._probe.hold(probe)
+        return Probed(silent=silent)
 
     def read_back(self) -> list[Reading]:
         return [
@@ -58,12 +126,13 @@ class VLLMAdapterTarget(AdapterTarget):
                 route.strides,
                 route.offset,
                 digest(held, held.dtype),
-                self._written[route.name],
+                self._written.shapes[route.name],
             )
             for route in self._slot.contents()
         ]
 
     def forget(self) -> None:
+        self._slot.erase()
         self._slot.forget()
         self.torn = self.base_discarded = False
 
@@ -73,14 +142,10 @@ class VLLMAdapterTarget(AdapterTarget):
         self.base_discarded = True
 
     def _check_writable(self) -> None:
-        if "weights" in self._base.asleep:
-            raise UsageError(f"The server's weights are asleep. {self._base.wake_advice}, then sync.")
-        if self.base_discarded or self._base.torn:
+        self._base.check_awake()
+        if self.base_is_lost and not self.mends_base:
             state = "were discarded when it slept" if self.base_discarded else "hold part of a version"
-            raise UsageError(
-                f"The server's base weights {state}, and an adapter does not bring them back. Send the base model "
-                "first, or pass lora='merge', or restart the server."
-            )
+            raise UsageError(f"The server's base weights {state}. Sync again, which sends them too.")
 
     def _layers(self, shapes: Shapes) -> list[str]:
         """The adapted layers, by the trainer's names."""
@@ -99,19 +164,34 @@ class VLLMAdapterTarget(AdapterTarget):
             )
         return layers
 
-    def _lay_out(self, layers: list[str], shapes: Shapes) -> Iterator[Place]:
-        manager = self._slot.manager
+    def _lay_out(self, shapes: Shapes) -> _LaidOut:
+        if shapes == self._laid_out.shapes:
+            return self._laid_out
+        manager, layers = self._slot.manager, self._layers(shapes)
         modules = {name: each for name, each in manager.modules.items() if "MoE" not in type(each).__name__}
         packed = {name: parts for name, parts in manager.packed_modules.items() if name in modules}
         known = modules.keys() | {part for parts in packed.values() for part in parts}
         served = {layer: next(filter(known.__contains__, self._server_names(layer)), None) for layer in layers}
         if self._has_every_layer and (homeless := [layer for layer in layers if served[layer] is None]):
-            raise MismatchError(
-                f"The server takes no adapter for {some(homeless)}. Leave those out of PEFT's target_modules, or pass "
-                "lora='merge'. Look also at --lora-target-modules, and for a tower at --enable-tower-connector-lora. "
-                "On vLLM 0.36, an embedding or lm_head needs --enable-lora-embedding-modules."
+            if {kind_of(each) for each in homeless} & {kind_of(each) for each in layers if served[each]}:
+                raise MismatchError(
+                    f"The server takes no adapter for {some(homeless)}. Check that it has those layers."
+                )
+            raise NotAdapted(
+                f"The server takes no adapter for {some(homeless)}. Leave those out of PEFT's target_modules. Look "
+                "also at --lora-target-modules, and for a tower at --enable-tower-connector-lora. On vLLM 0.36, an "
+                "embedding or lm_head needs --enable-lora-embedding-modules."
             )
         sent = {name: layer for layer, name in served.items() if name is not None}
+        pairs = {name: (shapes[layer + A], shapes[layer + B]) for name, layer in sent.items()}
+        towers = tuple(f"{tower}." for tower in self._base.parts.towers)
+        silent = [layer for name, layer in sent.items() if f"{name}.".startswith(towers)]
+        self._laid_out = _LaidOut(shapes, Layout(list(self._places(modules, packed, sent, shapes)), pairs), silent)
+        return self._laid_out
+
+    def _places(
+        self, modules: Mapping[str, Any], packed: Mapping[str, list[str]], sent: Mapping[str, str], shapes: Shapes
+    ) -> Iterator[Place]:
         for name, module in modules.items():
             if name in sent:
                 self._check_width(module, sent[name], shapes)

@@ -16,10 +16,9 @@ def install() -> None:
 
 def _patch(module: ModuleType) -> None:
     wrapper = module.WorkerWrapperBase
-    wrapper.crosscard_status = _forward(WorkerExtension.crosscard_status)
-    wrapper.crosscard_prepare = _forward(WorkerExtension.crosscard_prepare)
-    wrapper.crosscard_update = _forward(WorkerExtension.crosscard_update)
-    wrapper.crosscard_read_back = _forward(WorkerExtension.crosscard_read_back)
+    for name, call in vars(WorkerExtension).items():
+        if name.startswith("crosscard_"):
+            setattr(wrapper, name, _forward(call))
     wrapper.start_weight_update = _forward(_start_weight_update)
     wrapper.init_weight_transfer_engine = _forward(
         lambda worker, init_info: worker.init_weight_transfer_engine(init_info)

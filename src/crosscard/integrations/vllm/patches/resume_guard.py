@@ -61,5 +61,7 @@ def _awake(statuses: Iterable[Mapping[str, Any]]) -> bool:
 
 def _whole(statuses: Iterable[Mapping[str, Any]]) -> bool:
     if torn := any(status["torn"] for status in statuses):
-        logger.error("crosscard keeps the server paused: a sync failed after its first write. Sync again.")
+        logger.error(
+            "crosscard keeps the server paused: a sync failed after its first write, or its check. Sync again."
+        )
     return not torn

@@ -18,6 +18,9 @@ _OURS = (
     "crosscard_commit",
     "crosscard_restore",
     "crosscard_read_back",
+    "crosscard_probe",
+    "crosscard_read_base",
+    "crosscard_condemn",
 )
 _OVERRIDE = "CROSSCARD_ALLOW_WORKER_RPC"
 
