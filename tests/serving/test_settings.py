@@ -98,6 +98,7 @@ def test_a_servers_own_notes_do_not_count_and_its_overrides_do():
     live.update({"context_len": 512, "v_head_dim": 128, "logit_scale": 2.0})
     assert not names(config("llama"), server(live, file))
     assert names(config("llama"), server(live, file, {"logit_scale": 2.0})) == ["logit_scale"]
+    assert not names(config("llama"), settings.of_server(live, None, {}, 512, Generation()))  # its file is gone
 
 
 def test_a_file_that_changed_since_the_server_read_it_is_not_believed():

@@ -153,6 +153,15 @@ def test_a_servers_flags_count_where_they_act(flags, word, base):
     assert word in " ".join(found) if word else not found
 
 
+def test_a_window_that_vllm_turns_off_counts_only_if_a_request_can_pass_it(base, tmp_path, monkeypatch):
+    edit(shutil.copytree(base, tmp_path, dirs_exist_ok=True) / "config.json", sliding_window=64)
+    own = settings.of_model(models.load(tmp_path))
+    assert not settings.differences(own, described(tmp_path, disable_sliding_window=True).settings)
+    monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
+    longer = described(tmp_path, disable_sliding_window=True, max_model_len=128)
+    assert settings.differences(own, longer.settings) == ["sliding_window is 64 in the trainer and unset in the server"]
+
+
 def layer(sizes, **tensors):
     made = nn.Module()
     vars(made).update(sizes, quant_method=object())

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from crosscard.serving.policy import saved, settings
-from crosscard.serving.policy.config_form import levels, plain
+from crosscard.serving.policy.config_form import levels, plain, values_of
 from crosscard.serving.policy.generation import NEUTRAL, Generation, sampling_of, stops_of
 from crosscard.serving.policy.served import ServedModel, noise_of
 from crosscard.serving.target import ModelTarget
@@ -42,7 +42,7 @@ def _settings(config: Any) -> dict[str, Any]:
     file = saved.read(model.hf_config_path or model.model, model.revision, "config.json")
     overrides = model.hf_overrides
     if not isinstance(overrides, Mapping):  # a function, whose work shows only in the config itself
-        file, overrides = None, {}
+        file, overrides = values_of(model.hf_config), {}
     window = config.cache_config.sliding_window
     return settings.of_server(
         model.hf_config, file, overrides, model.max_model_len, _generation(model), _RESTATED, window
@@ -133,9 +133,10 @@ def _cache_widths(runner: Any) -> Iterator[int]:
     """The bits for each key and value in the quantised caches."""
     for group in getattr(getattr(runner, "kv_cache_config", None), "kv_cache_groups", ()):
         for spec in getattr(group.kv_cache_spec, "kv_cache_specs", {"": group.kv_cache_spec}).values():
-            if not hasattr(spec, "head_size") or spec.dtype.itemsize > 1:
+            if not (getattr(spec, "head_size", 0) and getattr(spec, "num_kv_heads", 0)) or spec.dtype.itemsize > 1:
                 continue
             latent = any("MLA" in each.__name__ for each in type(spec).__mro__)  # one vector for key and value
             size = spec.head_size + (0 if latent else getattr(spec, "head_size_v", None) or spec.head_size)
             page = getattr(spec, "real_page_size_bytes", None) or spec.page_size_bytes
-            yield min(8, 8 * page // (getattr(spec, "num_states", spec.block_size) * spec.num_kv_heads * size))
+            values = (getattr(spec, "num_states", None) or spec.block_size) * spec.num_kv_heads * size
+            yield max(2, min(8, 8 * page // values))

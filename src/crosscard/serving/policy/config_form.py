@@ -47,7 +47,8 @@ _OLDER_DEFAULTS = {"top_k": 50, "add_cross_attention": False, "is_encoder_decode
 """Transformers 4 puts these in every config. Another value is the model's own."""
 _INNER = ("thinker_config", "text_config", "llm_config", "language_config")
 """The way down to a language model's own config."""
-_ROPE_TYPES = {"mrope": "default", "su": "longrope", "deepseek_yarn": "yarn", "deepseek_llama_scaling": "yarn"}
+_ROPE_TYPES = {"mrope": "default", "axial": "default", "su": "longrope"}
+_ROPE_TYPES |= {"deepseek_yarn": "yarn", "deepseek_llama_scaling": "yarn"}
 _ROPE_NAMES = {
     "rope_theta": ("rope_theta", "rotary_emb_base"),
     "partial_rotary_factor": ("partial_rotary_factor", "rotary_pct"),
@@ -109,15 +110,21 @@ def levels(values: Values) -> list[Values]:
     return [values] if inner is None else [values, *levels(inner)]
 
 
+def layer_kinds(values: Values) -> list[str]:
+    kinds = values.get("layer_types") or []
+    return list(map(str, kinds if isinstance(kinds, list) else [kinds]))
+
+
 def form_of(values: Values, older: bool = False) -> Form:
     """`older` is for a model of Transformers 4, which carries `rope_parameters` along without reading them."""
-    *outer, text = (dict(_flat(each, older)) for each in levels(values))
+    own = ({name: value for name, value in each.items() if name not in _INNER} for each in levels(values))
+    *outer, text = (dict(_flat(each, older)) for each in own)
     # Some classes repeat the language model's settings outside it, where nothing reads them.
     return Form(text, {name: value for each in outer for name, value in each.items() if name not in text})
 
 
 def _flat(values: Values, older: bool) -> Iterator[tuple[str, Any]]:
-    values = {name: value for name, value in values.items() if value is not None and name not in _INNER}
+    values = {name: value for name, value in values.items() if value is not None}
     yield from _rope(values, older)
     for name, value in values.items():
         if _CANNOT_MATTER.fullmatch(name) and (values.get("model_type"), name) not in _MATTER_HERE:
@@ -142,8 +149,7 @@ def _rope(values: Values, older: bool) -> Iterator[tuple[str, Any]]:
     beside = {name: values.pop(each) for name, known in _ROPE_NAMES.items() for each in known if each in values}
     local = values.pop("rope_local_base_freq", None)
     if by_layer := {kind: each for kind, each in rope.items() if isinstance(each, dict)}:
-        kinds = values.get("layer_types") or by_layer
-        by_layer = {kind: each for kind, each in by_layer.items() if kind in kinds} or by_layer
+        by_layer = {kind: each for kind, each in by_layer.items() if kind in layer_kinds(values)} or by_layer
     elif local:
         by_layer = {"full_attention": rope, "sliding_attention": {"rope_theta": local}}
     elif rope or "rope_theta" in beside:

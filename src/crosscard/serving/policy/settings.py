@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from crosscard.serving.policy import generation
-from crosscard.serving.policy.config_form import Form, Values, form_of, levels, plain, restored, values_of
+from crosscard.serving.policy.config_form import Form, Values, form_of, layer_kinds, levels, plain, restored, values_of
 from crosscard.serving.policy.generation import Generation
 
 _NOT_READ_AGAIN = ("quantization_config", "auto_map", "trust_remote_code")
@@ -82,16 +82,17 @@ def of_server(
     """
     values = values_of(config)
     held = form_of(values)
-    given = _to_give(values if saved is None else _merged(plain(saved), plain(overrides)))
+    given = _to_give(_merged(_declared(config, values) if saved is None else plain(saved), plain(overrides)))
+    has_class = getattr(type(config), "model_type", None) != ""  # one that vLLM makes from Mistral's format has none
     if fresh := _read(type(config), given):
+        # What it should hold and does not, it has dropped, or the file has changed since.
+        held.text |= dict.fromkeys(fresh.text.keys() - held.text.keys() if has_class else ())
         for live, read in ((held.text, fresh.text), (held.outer, fresh.outer)):
-            # What it should hold and does not, it has dropped, or the file has changed since.
-            live.update(dict.fromkeys(read.keys() - live.keys()))
             for name in [name for name in live if re.fullmatch(restated, name)]:
                 live.pop(name)
                 live.update({name: read[name]} if name in read else {})
     if window:
-        kinds = [kind.replace("full_", "sliding_") for kind in held.text.get("layer_types") or ()]
+        kinds = [kind.replace("full_", "sliding_") for kind in layer_kinds(held.text)]
         held.text |= {"sliding_window": window, "use_sliding_window": True, "layer_types": kinds or None}
     as_read = fresh.outer | fresh.text if fresh else {}
     changed = [name for name, value in (held.outer | held.text).items() if value != as_read.get(name)]
@@ -174,21 +175,20 @@ def _is_words(value: Any) -> bool:
 
 def _within(settings: Values, longest: int | None) -> None:
     """Leave the windows as they act on a sequence of up to `longest` tokens."""
-    kinds, window = settings.pop("layer_types", None) or [], settings.pop("sliding_window", None)
-    switched_on, first = settings.pop("use_sliding_window", None), settings.pop("max_window_layers", None)
+    kinds = layer_kinds(settings)
+    window, switched_on, _ = (settings.pop(name, None) for name in _WINDOWS)
+    first = settings.pop("max_window_layers", None)
     for recipe in _RECIPES if kinds else ():
         settings.pop(recipe, None)
-    slides = any("sliding" in str(kind) for kind in kinds) if "full_attention" in kinds else switched_on is not False
+    slides = any("sliding" in kind for kind in kinds) if "full_attention" in kinds else switched_on is not False
+    usual = "full_attention"
     if slides and window and not (longest and isinstance(window, int) and window >= longest):
-        settings["sliding_window"] = window
-        if not kinds:
-            settings["max_window_layers"] = first or None
-        if set(map(str, kinds)) == {"sliding_attention"}:
-            kinds = []
-    elif not any("(sliding_attention)" in name for name in settings):
-        kinds = ["full_attention" if kind == "sliding_attention" else kind for kind in kinds]
-    if "sliding_window" in settings or set(map(str, kinds)) != {"full_attention"}:
-        settings["layer_types"] = kinds or None
+        settings["sliding_window"], usual = window, "sliding_attention"
+        settings["max_window_layers"] = None if kinds else first or None
+    elif not any("(sliding_attention)" in name for name in settings):  # where a layer's kind also picks its RoPE
+        kinds = [usual if kind == "sliding_attention" else kind for kind in kinds]
+    if set(kinds) - {usual}:
+        settings["layer_types"] = kinds
     if longest and longest < (settings.get("floor_scale") or 0):  # Llama 4's, which vLLM turns off
         settings.pop("attn_temperature_tuning", None)
 
@@ -229,6 +229,19 @@ def _class_named(reader: str) -> Any:
 
 def _is_older(reader: Any) -> bool:
     return hasattr(reader, "from_pretrained") and not hasattr(reader, "standardize_rope_params")
+
+
+def _declared(config: Any, values: Values) -> Values:
+    """Those of its `values` that its class knows. With no file, the others cannot be told from a server's notes."""
+    try:
+        known = values_of(type(config)())
+    except Exception:  # some classes have no defaults
+        return values
+    return {
+        name: _declared(getattr(config, name), each) if hasattr(getattr(config, name, None), "to_dict") else each
+        for name, each in values.items()
+        if name in known
+    }
 
 
 def _merged(values: Values, changes: Values) -> Values:
