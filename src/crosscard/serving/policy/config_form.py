@@ -163,8 +163,9 @@ def _rope(values: Values, older: bool) -> Iterator[tuple[str, Any]]:
 def _one_rope(beside: Values, parameters: Values, longest: int | None) -> Values:
     found: Values = {"rope_theta": 1e4} | beside
     found |= {name: value for name, value in parameters.items() if value is not None}
-    kind = found.pop("type", "default")
-    kind = found["rope_type"] = _ROPE_TYPES.get(kind := found.get("rope_type", kind), kind)
+    kind = str(found.get("rope_type") or found.get("type", "default"))
+    kind = found["rope_type"] = _ROPE_TYPES.get(kind, kind)
+    found.pop("type", None)
     if kind in ("default", "linear"):
         found.pop("original_max_position_embeddings", None)
     elif kind == "dynamic" or (kind in ("yarn", "longrope") and "factor" not in found):
