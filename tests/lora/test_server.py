@@ -9,9 +9,11 @@ import pytest
 import torch
 
 from crosscard import MismatchError, ResourceError, UsageError, VLLMSync
+from crosscard.integrations.peft.adapter import Adapter
+from crosscard.serving.policy import effect
 from crosscard.sync.weights import manifest_of
 from tests.commands import crosscard
-from tests.lora.adapters import adapted, gap, next_token, scores, step
+from tests.lora.adapters import TOKENS, adapted, gap, next_token, scores, step
 from tests.vllm import models, serving
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
@@ -31,6 +33,18 @@ def server(tmp_path_factory):
     flags += [*(f"{name}={folder / name}" for name in OTHERS), "--tensor-parallel-size", "2", "--dtype", "float32"]
     with serving.Served(path, folder, *serving.BACKEND, *flags, address=folder / "sync") as server:
         yield server
+
+
+@pytest.fixture(autouse=True)
+def proof_only_where_marked(request, monkeypatch):
+    """Each of its hundred steps is slow on two workers that share two cores."""
+    if "with_proof" not in request.fixturenames:
+        monkeypatch.setattr(effect, "disproof", lambda *_: None)
+
+
+@pytest.fixture
+def with_proof():
+    """Has the server prove that an adapter acts, as it does outside these tests."""
 
 
 @pytest.fixture
@@ -95,6 +109,19 @@ def test_it_follows_what_the_model_computes(server, sync):
     sync.send(step(model, 0.1))
     assert sync.model_name == ADAPTER
     assert gap(server, ADAPTER, model) < EQUAL < APART < gap(server, server.model, model)
+
+
+@pytest.mark.usefixtures("with_proof")
+def test_the_proof_passes_on_shards_of_each_kind_of_layer_and_spares_other_adapters_files(server, sync):
+    folder, (before, *_) = Path(server.model).with_name("first"), [scores(server, name) for name in OTHERS]
+    folder.rename(folder.with_name("gone"))
+    try:
+        sync.wait_for_servers()
+        model = adapted(server.model, target_modules=["k_proj", "down_proj", "embed_tokens", "lm_head"])
+        assert effect.disproof(sync._servers[0], Adapter(model, str).shapes, TOKENS) is None
+        assert torch.allclose(scores(server, "first"), before, atol=EQUAL)
+    finally:
+        folder.with_name("gone").rename(folder)
 
 
 def test_no_eviction_brings_back_an_old_version(server, sync):

@@ -27,7 +27,7 @@ class Report:
     verified: Verified = "nothing"
     """What the checksum covered: the live `weights`, or only the `transfer` where a loader transforms them."""
     repaired: tuple[str, ...] = ()
-    """Tensors that failed the checksum and were sent again."""
+    """Tensors that failed the checksum and were sent again, and those of the base that went with an adapter."""
     stages: dict[str, float] = field(default_factory=dict)
     """Seconds spent in each stage. The sender's stages overlap the receiver's."""
     paths: tuple[str, ...] = ()

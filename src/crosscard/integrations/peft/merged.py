@@ -24,7 +24,7 @@ class MergedWeights(DerivedWeights):
     """Maps the base model's names to its tensors with the active adapters merged in, bit for bit as PEFT merges them.
 
     Make one, keep it, and give it to each `send`: it follows the model, and computes a tensor only when asked. The
-    sender keeps a copy of the last adapter in place of a snapshot, and does not read the frozen tensors.
+    sender keeps a copy of the last adapter in place of a snapshot, and only a checksum of each frozen tensor.
 
     To leave names out or change them, send `weights.renamed(name_of)`, where `name_of` gives the new name or None.
     For a `Source` of such weights, that is `Source(source.derived.renamed(name_of))`. A dict or a stream made from the

@@ -65,6 +65,7 @@ def _missing(phrase: str) -> Sign:
 
 
 _OTHER_POLICY = "but does not run the trainer's policy"
+_INERT = "holds an adapter, but does not compute with it"
 
 BY_TEXT = (
     Sign("sync-name-mismatch", "The receiving model has no place for"),
@@ -79,7 +80,8 @@ BY_TEXT = (
     Sign("sync-policy-mismatch", "and the server ties them"),
     Sign("sync-policy-mismatch", "a copy of its weights that even"),
     Sign("sync-policy-mismatch", "its graphs would go on reading those copies"),
-    # By default this one is only logged, and the run goes on to whatever ends it.
+    Sign("sync-policy-mismatch", _INERT, where=preceded_by(r"mismatcherror:theserverat.{1,150}")),
+    # Under check="warn" this one is only logged, and the run goes on to whatever ends it.
     Sign("sync-policy-mismatch", _OTHER_POLICY, where=preceded_by(r"mismatcherror:theserverat.{1,150}")),
     Sign("sync-policy-mismatch", _OTHER_POLICY, warning=True),
     Sign("weights-not-finite", "holds a NaN or an infinity in the server's dtype"),
