@@ -250,7 +250,7 @@ def test_a_saved_adapter_is_pushed_alone_and_verified_in_its_slot_or_out_of_it(s
         adapted(server.model, **settings).save_pretrained(tmp_path / "other")
         assert crosscard("verify", tmp_path / "other").status == 1
     status, said, _ = crosscard("verify", server.model)
-    assert status == 0 and "the adapter was not compared" in said
+    assert status == 2 and "the adapter was not compared" in said
 
 
 @pytest.mark.usefixtures("base_put_back")

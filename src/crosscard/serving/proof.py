@@ -102,6 +102,7 @@ def _written(model: torch.nn.Module, trace: Trace) -> dict[tuple[str, View | Non
     for copy in trace.copies:
         fed.setdefault(copy.parameter, set()).add(copy.destination)
     modules = {plain_name(path): module for path, module in model.named_modules()}
+    stand_ins = {}
     for parameter, views in fed.items():
         held = live.get(parameter)
         if held is not None and same_layout(held, trace.layout[parameter]):
@@ -112,7 +113,10 @@ def _written(model: torch.nn.Module, trace: Trace) -> dict[tuple[str, View | Non
         else:  # packed for a kernel
             kept = [each.data for _, each in tensors_in(vars(modules[parameter.rpartition(".")[0]]))]
             if large := [each for each in kept if 8 * each.numel() >= trace.layout[parameter].numel()]:
-                found[parameter, None] = max(large, key=torch.Tensor.numel)
+                stand_ins[parameter] = max(large, key=torch.Tensor.numel)
+    # A dropped parameter's stand-in may be its neighbour, and a bit that is flipped twice proves nothing.
+    seen = set(map(storage_of, found.values()))
+    found |= {(parameter, None): each for parameter, each in stand_ins.items() if storage_of(each) not in seen}
     return {key: each for key, each in found.items() if each.numel() and each.element_size() in INTEGERS}
 
 

@@ -37,9 +37,6 @@ class SGLangTarget(ModelTarget):
         graphs = (getattr(runner, f"{phase}_cuda_graph_runner", None) for phase in ("prefill", "decode"))
         self.has_graphs = any(each not in (None, runner.eager_runner) for each in graphs)
 
-    def _as_loaded(self, tensors: Tensors) -> Iterator[tuple[str, torch.Tensor]]:
-        return self._fit.as_loaded(tensors)
-
 
 class SessionLoader:
     """Loads as between SGLang's `/begin_weight_update` and `/end_weight_update`."""

@@ -43,9 +43,6 @@ class VLLMTarget(target.ModelTarget):
             raise UsageError(refusal)
         return super().accept(manifest, whole)
 
-    def _as_loaded(self, tensors: Tensors) -> Iterator[tuple[str, torch.Tensor]]:
-        return self._fit.as_loaded(tensors)
-
 
 def _parts_of(model: Any) -> Parts:
     language = None

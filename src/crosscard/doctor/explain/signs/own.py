@@ -137,6 +137,7 @@ SIGNS = (
     Sign("sync-shape-mismatch", "of shape (", r"[\d,]{0,80}\)intoits", where=near("cannotload", 400)),
     _failed(_PROTOCOL, "crosscard.", r"[\w.]{1,60}\.versionerror"),
     _failed(_SERVER, "crosscard.", r"[\w.]{1,60}\.errorreply"),
+    _failed(_MISMATCH, "crosscard.", r"[\w.]{1,60}\.notadapted"),
     _raised(_CHECKSUM, "checksum"),
     _raised(_PROTOCOL, "protocol"),
     _raised(_RESOURCE, "resource"),

@@ -203,14 +203,16 @@ class VLLMAdapterTarget(AdapterTarget):
                 yield from places_in(module, a, b, shapes)
 
     def _server_names(self, layer: str) -> Iterator[str]:
-        """What the server may call `layer`: as it would in an adapter's file, or within its language model."""
+        """What the server may call `layer`: as it would in an adapter's file, under each way to name its weight."""
         mapper = getattr(self._slot.manager.model, "hf_to_vllm_mapper", None)
         # Without the rules that fuse layers. vLLM 0.26 has the second name, and 0.21 no such rules.
         if unfused := getattr(mapper, "get_rename_mapper", None) or getattr(mapper, "get_unstacked_mapper", None):
             mapper = unfused()
-        with suppress(ValueError):  # its rules drop the layer
-            yield parse_fine_tuned_lora_name(f"{layer}.lora_A.weight", mapper)[0]
-        yield self._base.parts.language + layer
+        for naming in self._base.parts.namings():
+            name = naming(f"{layer}.weight").removesuffix(".weight")
+            with suppress(ValueError):  # its rules drop the layer
+                yield parse_fine_tuned_lora_name(f"{name}.lora_A.weight", mapper)[0]
+            yield name
 
     @staticmethod
     def _check_width(module: Any, layer: str, shapes: Shapes) -> None:
