@@ -10,7 +10,7 @@ from sglang.srt.runtime_context import get_exec, get_parallel
 
 from crosscard.errors import MismatchError, UsageError
 from crosscard.serving.fit import Parts
-from crosscard.serving.naming import Conversions, Tensors
+from crosscard.serving.naming import Conversions
 from crosscard.serving.target import ModelTarget
 
 logger = logging.getLogger("sglang.crosscard")

@@ -10,7 +10,7 @@ import torch
 from crosscard.errors import UsageError
 from crosscard.serving import target
 from crosscard.serving.fit import Parts
-from crosscard.serving.naming import Conversions, Tensors
+from crosscard.serving.naming import Conversions
 from crosscard.sync.format.manifest import TensorSpec
 
 logger = logging.getLogger("vllm.crosscard")  # under vLLM's logger, so that it reaches the server's log
