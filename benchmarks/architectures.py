@@ -80,7 +80,7 @@ def widest(sync, model):
 
 
 def connect(server):
-    return crosscard.VLLMSync(server.url, address=server.address, delta=True, timeout=300)
+    return crosscard.VLLMSync(server.url, address=server.address, delta=True, timeout=150)
 
 
 def try_adapter(server, base, targets="all-linear"):
@@ -108,6 +108,8 @@ def try_mended(server, base, quantised):
 
 
 def try_full(server, model, row):
+    if server.paused:
+        return "FAILED: an earlier check stopped the server"
     with connect(server) as sync:
         next(models.training_steps(model, 2e-2))
         sync.wait_for_servers()
