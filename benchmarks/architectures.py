@@ -29,7 +29,7 @@ import psutil
 import torch
 
 import crosscard
-from crosscard.serving.policy import check
+from crosscard.trainer import check
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # for the tests' models and servers
 
@@ -221,7 +221,7 @@ def main():
     if not arguments.card:
         os.environ["VLLM_TARGET_DEVICE"] = "cpu"
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["transformers.modeling_utils", "crosscard.serving.client", "peft", "vllm.config"])
+    context.set_forkserver_preload(["transformers.modeling_utils", "crosscard.trainer.client", "peft", "vllm.config"])
     with ThreadPoolExecutor(arguments.jobs) as pool:
         results = pool.map(lambda case: supervise(case, context, arguments), arguments.cases or CASES)
         print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")

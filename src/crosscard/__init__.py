@@ -3,7 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from crosscard import _released
 from crosscard.errors import (
     ChecksumError,
     CrosscardError,
@@ -48,8 +47,6 @@ __all__ = [
     "enable_openrlhf",
     "enable_trl",
 ]
-
-_released.install()
 
 # Loaded on first use, so that importing crosscard imports no torch.
 _HOMES = {

@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 from crosscard.checkpoint.verify import Comparison, compare
-from crosscard.serving import readback
-from crosscard.serving.fit import Parts, fit
+from crosscard.model import readback
+from crosscard.model.fit import Parts, fit
 from crosscard.sync.weights import manifest_of
 from tests.commands import crosscard
 

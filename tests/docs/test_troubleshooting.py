@@ -1,7 +1,7 @@
 import re
 from pathlib import Path
 
-from crosscard.doctor.catalogue import CATALOGUE
+from crosscard.explain.catalogue import CATALOGUE
 
 PAGE = Path(__file__).parents[2] / "docs" / "troubleshooting.md"
 

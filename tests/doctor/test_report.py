@@ -10,10 +10,10 @@ from markdown_it import MarkdownIt
 from crosscard import UsageError
 from crosscard.cards import Card
 from crosscard.doctor.compare import compare, load
-from crosscard.doctor.findings import finding
 from crosscard.doctor.redact import redactor
 from crosscard.doctor.report import write_markdown
 from crosscard.doctor.results import FORMAT, Examination, Probe
+from crosscard.explain.findings import finding
 from crosscard.text import printable
 from tests.level_zero import hosts
 from tests.level_zero.hosts import PAIR, Gpu, Host, bare_python, crosscard

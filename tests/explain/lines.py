@@ -1,6 +1,6 @@
 """Lines that many of the cases are composed from."""
 
-from crosscard.doctor.explain import explain_lines
+from crosscard.explain import explain_lines
 
 
 def ids(text):

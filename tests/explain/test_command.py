@@ -11,8 +11,8 @@ import zlib
 
 import pytest
 
-from crosscard.doctor.explain import explain_lines, source
 from crosscard.errors import UsageError
+from crosscard.explain import explain_lines, source
 from tests.explain.lines import MASK, NO_XPU, STEP, oom
 
 

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from crosscard.doctor.catalogue import CATALOGUE
-from crosscard.doctor.explain import explain_lines
-from crosscard.doctor.explain.passages import BLOCK, flatten
-from crosscard.doctor.explain.signs import SIGNS, own
+from crosscard.explain import explain_lines
+from crosscard.explain.catalogue import CATALOGUE
+from crosscard.explain.passages import BLOCK, flatten
+from crosscard.explain.signs import SIGNS, own
 from tests.explain.cases import CASES
 from tests.explain.lines import BAR, BARE_OOM, IN_LOADER, MASK, NO_XPU, STEP, SYNCING, ids, oom
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from crosscard.doctor.explain import explain_logs
-from crosscard.doctor.explain.passages import BLOCK
+from crosscard.explain import explain_logs
+from crosscard.explain.passages import BLOCK
 from tests.explain.lines import BARE_OOM, GONE, IN_LOADER, KILL, MASK, NO_XPU, STARTING, STEP, XE
 
 ECHO = "RuntimeError: Engine core initialization failed. See root cause above.\n"

@@ -10,12 +10,12 @@ import torch
 
 import crosscard
 from crosscard import errors
-from crosscard.doctor.catalogue import CATALOGUE
-from crosscard.doctor.explain import explain_lines
-from crosscard.doctor.explain.passages import flatten
-from crosscard.doctor.explain.signs import own
+from crosscard.explain import explain_lines
+from crosscard.explain.catalogue import CATALOGUE
+from crosscard.explain.passages import flatten
+from crosscard.explain.signs import own
 from crosscard.integrations import patching
-from crosscard.serving import refusals
+from crosscard.model import refusals
 from crosscard.sync.format.manifest import TensorSpec
 from tests.explain.lines import STEP, ids
 

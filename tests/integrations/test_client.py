@@ -11,9 +11,10 @@ import torch
 
 from crosscard import CrosscardError, DeadlineError, PeerLostError, ProtocolError, UsageError, VLLMSync
 from crosscard.integrations.vllm import control
-from crosscard.serving.addresses import default_address, server_urls
-from crosscard.serving.worker import WorkerReceiver
+from crosscard.link.address import default_address
+from crosscard.server.worker import WorkerReceiver
 from crosscard.sync.receiver.held import HeldTarget
+from crosscard.trainer.addresses import server_urls
 
 WEIGHTS = {"w": torch.arange(6.0)}
 PAUSE = "/pause?mode=wait&clear_cache=true&wait_for_inflight_requests=true"

@@ -12,7 +12,7 @@ from crosscard import MismatchError, PeerLostError, Report, UsageError
 from crosscard.integrations.trl import devices, metrics, trainer
 from crosscard.integrations.trl.block import SpooledBlock, StreamedBlock
 from crosscard.integrations.trl.watch import Watch
-from crosscard.serving.policy.guard import PolicyGuard
+from crosscard.trainer.guard import PolicyGuard
 from tests.vllm import models
 
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import torch
 
-from crosscard.serving.http_api import HttpApi
+from crosscard.trainer.http_api import HttpApi
 from examples import grpo
 from tests.lora.adapters import TOKENS, scores
 from tests.vllm import models

@@ -8,9 +8,9 @@ import torch
 from crosscard import MismatchError
 from crosscard.integrations.peft.adapter import Adapter, NotAnAdapter
 from crosscard.integrations.vllm.adapter.layout import places_in
-from crosscard.serving.adapter import A, B
-from crosscard.serving.policy.names import Names
+from crosscard.policy.adapter import A, B
 from crosscard.sync.sender.source import Source
+from crosscard.trainer.names import Names
 from tests.lora.adapters import TOKENS, adapted, step
 from tests.vllm import models
 

@@ -10,8 +10,8 @@ import torch
 
 from crosscard import MismatchError, ResourceError, UsageError, VLLMSync
 from crosscard.integrations.peft.adapter import Adapter
-from crosscard.serving.policy import effect
 from crosscard.sync.weights import manifest_of
+from crosscard.trainer import effect
 from tests.commands import crosscard
 from tests.lora.adapters import TOKENS, adapted, gap, next_token, scores, step
 from tests.vllm import models, serving

@@ -8,11 +8,11 @@ import msgspec
 import torch
 
 from crosscard import PeerLostError
-from crosscard.serving.client import ServerSync
-from crosscard.serving.control import reported_error
-from crosscard.serving.steps import CommitInSteps
-from crosscard.serving.target import ModelTarget
-from crosscard.serving.worker import WorkerReceiver
+from crosscard.model.target import ModelTarget
+from crosscard.protocol import reported_error
+from crosscard.server.worker import WorkerReceiver
+from crosscard.trainer.client import ServerSync
+from crosscard.trainer.steps import CommitInSteps
 
 NAMES = [f"w{number}" for number in range(12)]  # more than the ring has slots
 

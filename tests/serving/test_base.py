@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from crosscard.serving.base import PATCH, patches_agree, rounding_explains, row_sums, width_of
-from crosscard.serving.policy.served import noise_of
+from crosscard.policy.base import PATCH, patches_agree, rounding_explains, row_sums, width_of
+from crosscard.policy.served import noise_of
 
 
 def in_groups(bits, group):

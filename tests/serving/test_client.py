@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from crosscard import DeadlineError, MismatchError, PeerLostError, UsageError
-from crosscard.serving.calls import in_background
-from crosscard.serving.control import Connect
+from crosscard.protocol import Connect
 from crosscard.sync.device import Device
 from crosscard.sync.sender.handle import Handle
 from crosscard.sync.weights import manifest_of
+from crosscard.trainer.calls import in_background
 from tests.serving.servers import Server, Sync, version
 from tests.waiting import wait_until
 

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from crosscard import CrosscardError, Route, Target
-from crosscard.serving.holdings import holdings
-from crosscard.serving.target import ModelTarget
+from crosscard.model.holdings import holdings
+from crosscard.model.target import ModelTarget
 from crosscard.sync.receiver.target import Group, Split
 from tests.serving import toy
 from tests.sync.adapted import Adapted

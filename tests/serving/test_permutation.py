@@ -5,8 +5,8 @@ import random
 
 import torch
 
-from crosscard.serving.permutation import Permutation, guesses
-from crosscard.serving.trace import Copy, View
+from crosscard.model.permutation import Permutation, guesses
+from crosscard.model.trace import Copy, View
 from crosscard.sync.format.region import Dim
 
 

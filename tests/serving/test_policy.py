@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from crosscard import MismatchError, UsageError
-from crosscard.serving.fit import Parts
-from crosscard.serving.policy import check, guard
+from crosscard.model.fit import Parts
 from crosscard.sync.weights import manifest_of
+from crosscard.trainer import check, guard
 from tests.serving.toy import Multimodal, Toy, step
 
 

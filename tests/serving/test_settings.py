@@ -9,9 +9,9 @@ import torch
 from transformers import AutoConfig, GenerationConfig
 
 from crosscard.integrations.sglang.served import describe
-from crosscard.serving.policy import settings
-from crosscard.serving.policy.generation import Generation
-from crosscard.serving.policy.served import ServedModel, merged, noise_of
+from crosscard.policy import settings
+from crosscard.policy.generation import Generation
+from crosscard.policy.served import ServedModel, merged, noise_of
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "original_max_position_embeddings": 256}
 WINDOW = {"use_sliding_window": True, "sliding_window": 128, "max_window_layers": 0}

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from crosscard import MismatchError
-from crosscard.serving.places import Places
+from crosscard.model.places import Places
 from tests.serving.toy import Norm, Toy, scores, step
 
 

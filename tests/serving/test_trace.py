@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from crosscard import MismatchError, Receiver, Sender
-from crosscard.serving.target import ModelTarget
+from crosscard.model.target import ModelTarget
 from crosscard.sync.weights import manifest_of
 
 WEIGHTS = {"w": torch.arange(16.0).view(4, 4) / 7}

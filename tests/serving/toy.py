@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import torch
 from torch import nn
 
-from crosscard.serving.client import ServerSync
-from crosscard.serving.control import Decoded
-from crosscard.serving.policy.served import ServedModel
-from crosscard.serving.policy.settings import settings_of
-from crosscard.serving.target import ModelTarget
-from crosscard.serving.worker import WorkerReceiver
+from crosscard.model.target import ModelTarget
+from crosscard.policy.served import ServedModel
+from crosscard.policy.settings import settings_of
+from crosscard.protocol import Decoded
+from crosscard.server.worker import WorkerReceiver
+from crosscard.trainer.client import ServerSync
 from tests.serving import servers
 
 TOKENS = list(range(20, 40))

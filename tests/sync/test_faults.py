@@ -17,7 +17,7 @@ import torch
 from msgspec.structs import replace
 
 from crosscard import CrosscardError, DeadlineError, PeerLostError, Receiver, ResourceError, Sender, UsageError
-from crosscard.sync.control.messages import Failure
+from crosscard.link.messages import Failure
 from crosscard.sync.device import Device
 from crosscard.sync.format.frames import SLOTS
 from crosscard.sync.sender.outlet import Outlet

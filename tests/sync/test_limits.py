@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from crosscard import CrosscardError, Receiver, ResourceError, Sender, UsageError
-from crosscard.sync.control.channel import MAX_MESSAGE
+from crosscard.link.channel import MAX_MESSAGE
 from crosscard.sync.format.manifest import MAX_MANIFEST, MAX_NAME
 from tests.ports import free_port
 from tests.sync.crowded import only_free

@@ -10,12 +10,13 @@ import pytest
 import torch
 
 from crosscard import MismatchError, ProtocolError, Receiver, ResourceError, Sender, UsageError
+from crosscard.link.channel import MAX_MESSAGE
+from crosscard.link.messages import PROTOCOL
 from crosscard.sync import host_memory
-from crosscard.sync.control.channel import MAX_MESSAGE
-from crosscard.sync.control.messages import PROTOCOL, Accept, Begin, Entries, Frame, Offer, Ready, Welcome, rows_of
 from crosscard.sync.format.frames import SLOTS
 from crosscard.sync.format.image import BLOCK
 from crosscard.sync.format.manifest import MAX_TENSORS, parse_manifest
+from crosscard.sync.messages import Accept, Begin, Entries, Frame, Offer, Ready, Welcome, rows_of
 from crosscard.sync.transport.ring import create_ring, map_ring
 from crosscard.sync.weights import manifest_of
 from tests.ports import free_port

@@ -9,10 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 
 from crosscard import Receiver
-from crosscard.sync.control.channel import Channel
-from crosscard.sync.control.messages import PROTOCOL, Accept, Entries, Hello, Linked, Offer, Prepared, Welcome, rows_of
-from crosscard.sync.control.waiting import Waiter
+from crosscard.link.channel import Channel
+from crosscard.link.messages import PROTOCOL
+from crosscard.link.waiting import Waiter
 from crosscard.sync.device import Device
+from crosscard.sync.messages import Accept, Entries, Hello, Linked, Offer, Prepared, Welcome, rows_of
 from crosscard.sync.transport.bridge import PATTERN_BYTES, pattern
 from crosscard.sync.transport.ring import create_ring, map_ring
 from crosscard.sync.weights import manifest_of

@@ -9,8 +9,8 @@ import torch
 
 from crosscard import MismatchError
 from crosscard.integrations.vllm.target import VLLMTarget
-from crosscard.serving.holdings import holdings
-from crosscard.serving.places import live_tensors
+from crosscard.model.holdings import holdings
+from crosscard.model.places import live_tensors
 from tests.sync.pairs import Pair, raw
 from tests.vllm import architectures
 from tests.vllm.test_routes import CPU, build, checkpoint, tiny  # noqa: F401

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from crosscard.serving.target import ModelTarget
+from crosscard.model.target import ModelTarget
 from tests.vllm.test_routes import CPU, build, checkpoint, tiny, trained, write  # noqa: F401
 
 pytestmark = pytest.mark.vllm

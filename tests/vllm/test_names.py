@@ -9,8 +9,8 @@ import torch
 from crosscard import MismatchError
 from crosscard.checkpoint.verify import compare
 from crosscard.integrations.vllm.target import VLLMTarget
-from crosscard.serving.fit import fit
-from crosscard.serving.readback import gaps, read_back
+from crosscard.model.fit import fit
+from crosscard.model.readback import gaps, read_back
 from crosscard.sync.weights import manifest_of
 from tests.vllm import architectures
 from tests.vllm.architectures import ARCHITECTURES, Architecture

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from crosscard import MismatchError
-from crosscard.serving.readback import Reading, digest
+from crosscard.policy.reading import Reading, digest
 from tests.vllm import models
 
 pytestmark = pytest.mark.vllm  # whose environment has PEFT

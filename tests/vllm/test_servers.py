@@ -240,7 +240,9 @@ def test_a_server_that_does_not_use_the_plugin_is_unchanged_and_refused(path, fo
         (modules,) = server.rpc("crosscard_modules")
         assert "crosscard.integrations.vllm" in modules
         assert not [name for name in modules if name.endswith(("engine", "extension"))]
-        assert not [name for name in modules if name.startswith(("crosscard.sync", "crosscard.serving"))]
+        assert not [
+            name for name in modules if name.startswith(("crosscard.sync", "crosscard.server", "crosscard.model"))
+        ]
         assert server.rpc("check_health") == [None]  # one of vLLM's own worker methods
         with VLLMSync(server.url) as sync, pytest.raises(UsageError, match="--weight-transfer-config"):
             sync.send(models.load(path))

@@ -11,8 +11,8 @@ from torch import nn
 
 from crosscard import MismatchError, VLLMSync
 from crosscard.integrations.vllm.served import describe_base
-from crosscard.serving.policy import settings
-from crosscard.serving.policy.served import noise_of
+from crosscard.policy import settings
+from crosscard.policy.served import noise_of
 from tests.commands import crosscard
 from tests.lora.adapters import adapted
 from tests.vllm import models

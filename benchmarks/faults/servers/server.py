@@ -21,9 +21,9 @@ from benchmarks.faults.servers.victim import Victim
 from benchmarks.faults.servers.weights import step_of, tensors_of, words_at
 from crosscard import CrosscardError
 from crosscard.integrations.vllm.patches.commit import _Commit, _restore
-from crosscard.serving.target import ModelTarget
-from crosscard.serving.worker import WorkerReceiver
-from crosscard.sync.control.messages import Resumed
+from crosscard.model.target import ModelTarget
+from crosscard.server.worker import WorkerReceiver
+from crosscard.sync.messages import Resumed
 
 _STEPS_IN_A_RESPONSE = 4
 _STEP_SECONDS, _DRAINING_STEP_SECONDS = 0.05, 0.001

@@ -12,10 +12,10 @@ from benchmarks.faults.player import check
 from benchmarks.faults.servers.victim import IDLE, Victim
 from benchmarks.faults.servers.weights import tensors_of, words_at
 from crosscard import CrosscardError, DeadlineError, PeerLostError
-from crosscard.serving.client import ServerSync
-from crosscard.serving.control import reported_error
-from crosscard.serving.steps import CommitInSteps
+from crosscard.protocol import reported_error
 from crosscard.sync.sender import outlet
+from crosscard.trainer.client import ServerSync
+from crosscard.trainer.steps import CommitInSteps
 
 URLS = [f"http://server-{number}" for number in range(3)]
 """Names only: a request goes to the Unix socket of that name in the arena's folder."""

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from crosscard.checkpoint.locate import saved_json, tensor_files
 from crosscard.errors import UsageError
-from crosscard.serving.policy.config_form import restored
+from crosscard.policy.config_form import restored
 from crosscard.sync.format.manifest import TensorSpec, parse_manifest, some
 
 _MAPPED_BYTES = 128 << 20

@@ -12,15 +12,16 @@ from crosscard.checkpoint.locate import saved_json
 from crosscard.errors import MismatchError
 from crosscard.integrations.vllm.client import VLLMSync
 from crosscard.integrations.vllm.server import VLLMControl
-from crosscard.serving.adapter import WHOLE_ADAPTER
-from crosscard.serving.control import Connect
-from crosscard.serving.http_api import HttpApi
-from crosscard.serving.policy import generation, scoring, settings, ties, tokenizer
-from crosscard.serving.policy.config_form import levels, values_of
-from crosscard.serving.policy.served import ServedModel
+from crosscard.policy import generation, settings
+from crosscard.policy.adapter import WHOLE_ADAPTER
+from crosscard.policy.config_form import levels, values_of
+from crosscard.policy.served import ServedModel
+from crosscard.protocol import Connect
 from crosscard.sync.format.manifest import parse_dtype
 from crosscard.sync.report import Report
 from crosscard.text import printable
+from crosscard.trainer import scoring, ties, tokenizer
+from crosscard.trainer.http_api import HttpApi
 
 Tensors = Iterable[tuple[str, torch.Tensor]]
 Track = Callable[[str, int | None, Tensors], Tensors]

@@ -12,7 +12,7 @@ from crosscard.checkpoint.push import Tensors, Track
 from crosscard.errors import MismatchError
 from crosscard.integrations.peft.adapter import Adapter, NotAnAdapter
 from crosscard.integrations.vllm.server import VLLMControl
-from crosscard.serving.readback import Reading, outcome
+from crosscard.policy.reading import Reading, outcome
 from crosscard.sync.format.manifest import TensorSpec, parse_dtype, some
 from crosscard.sync.weights import manifest_of
 

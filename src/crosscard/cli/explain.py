@@ -20,7 +20,7 @@ def explain(
     """Read the logs of a run and name the cause of its failure, root cause first."""
     import msgspec
 
-    from crosscard.doctor.explain import explain_logs
+    from crosscard.explain import explain_logs
 
     if file is None and sys.stdin.isatty():
         raise UsageError("No log was given. Name one or more files, or pipe one in: dmesg | crosscard explain")
@@ -37,7 +37,7 @@ def explain(
 
 
 def _read(path: str) -> Iterator[str]:
-    from crosscard.doctor.explain.source import read_log
+    from crosscard.explain.source import read_log
 
     empty = True
     for piece in read_log(path):

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, TextIO
 from crosscard.text import printable
 
 if TYPE_CHECKING:
-    from crosscard.doctor.explain import Unexplained
-    from crosscard.doctor.findings import Finding
+    from crosscard.explain import Unexplained
+    from crosscard.explain.findings import Finding
 
 
 def print_findings(findings: Iterable[Finding], stderr: bool = False) -> None:

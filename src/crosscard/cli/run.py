@@ -151,7 +151,7 @@ def run(
     with nullcontext() if log is None else _open_log(log) as file:
         outcome = launch(planned, host.environ, deadlines, View(quiet, file, secrets))
     if outcome.last_output:
-        from crosscard.doctor.explain import explain_logs
+        from crosscard.explain import explain_logs
 
         explanation = explain_logs({"": outcome.last_output})
         with (

@@ -48,7 +48,7 @@ def require(command: str, *packages: str) -> None:
 
 
 def urls_in(server: str | None) -> list[str]:
-    from crosscard.serving.addresses import server_urls
+    from crosscard.trainer.addresses import server_urls
 
     if urls := server_urls(server or ""):
         return urls
@@ -57,7 +57,7 @@ def urls_in(server: str | None) -> list[str]:
 
 def control_of(server: str | None, timeout: float) -> VLLMControl:
     from crosscard.integrations.vllm.server import VLLMControl
-    from crosscard.serving.keys import api_key
+    from crosscard.trainer.keys import api_key
 
     url, *others = urls_in(server)
     if others:

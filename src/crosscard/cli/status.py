@@ -28,7 +28,7 @@ def status(server: Server = None, as_json: Json = False, timeout: Timeout = 10) 
 def _facts(control: VLLMControl) -> dict[str, Any]:
     import msgspec
 
-    from crosscard.serving.control import fallback_of
+    from crosscard.protocol import fallback_of
 
     try:
         control.inspect()

@@ -10,10 +10,10 @@ import psutil
 from crosscard.cards import Inventory, apply_changes
 from crosscard.doctor import remedies
 from crosscard.doctor.diagnosis import diagnose, merge
-from crosscard.doctor.findings import Finding, finding
 from crosscard.doctor.prober import COLLECTIVE, Prober, Site, read_software
 from crosscard.doctor.results import LEVEL_ZERO, TORCH, VLLM, Name, Probe
 from crosscard.errors import CrosscardError, UsageError
+from crosscard.explain.findings import Finding, finding
 from crosscard.placement.host import Host
 from crosscard.placement.names import Layout, Transport
 from crosscard.placement.plan import ALLOW_HIDDEN_PEERS, Choice, default_choice, plan

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Sequence
 
 from crosscard.doctor import remedies
-from crosscard.doctor.catalogue import CATALOGUE
-from crosscard.doctor.explain import explain_lines
-from crosscard.doctor.findings import Finding, finding
 from crosscard.doctor.prober import OUT_OF_MEMORY
 from crosscard.doctor.probes import PEER
 from crosscard.doctor.probes.pytorch import IMPORTING, IMPORTING_VLLM
 from crosscard.doctor.results import LEVEL_ZERO, TORCH, Probe
+from crosscard.explain import explain_lines
+from crosscard.explain.catalogue import CATALOGUE
+from crosscard.explain.findings import Finding, finding
 
 _ROOM_TO_START = 1 << 30
 """A runtime's context takes some hundreds of MiB before the first allocation does."""

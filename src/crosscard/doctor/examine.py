@@ -10,11 +10,11 @@ from crosscard.cards import Inventory, preferred, survey, sysfs
 from crosscard.cards.child import Job, probe_timeout, run_children
 from crosscard.doctor import remedies, suspicions
 from crosscard.doctor.diagnosis import diagnose, merge
-from crosscard.doctor.findings import Finding, finding
 from crosscard.doctor.patches import check_patches
 from crosscard.doctor.prober import COLLECTIVE, Prober, Site, Software, read_software
 from crosscard.doctor.redact import is_secret
 from crosscard.doctor.results import FORMAT, LEVEL_ZERO, TORCH, VLLM, Examination, Probe
+from crosscard.explain.findings import Finding, finding
 
 _RUNTIME_VARIABLE = re.compile(
     r"(ZE[STXL]?|ONEAPI|SYCL|UR|UMF|CCL|FI|I_MPI|PYTORCH|NCCL|TRITON|VLLM_XPU)_.*|NEO.*|(Force|Enable|Override)[A-Z].*"

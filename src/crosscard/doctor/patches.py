@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from crosscard.cards.child import Job, probe_timeout, run_children
-from crosscard.doctor.findings import Finding, finding
+from crosscard.explain.findings import Finding, finding
 from crosscard.integrations import patching
 from crosscard.integrations.patch_table import PATCHES
 

@@ -5,8 +5,8 @@ from typing import Literal
 import msgspec
 
 from crosscard.cards import Card
-from crosscard.doctor.findings import Finding
 from crosscard.doctor.probes import STAYED_DENSE
+from crosscard.explain.findings import Finding
 
 FORMAT = 1
 """Rises when a field goes or changes its meaning. New fields, probes and findings leave it as it is."""

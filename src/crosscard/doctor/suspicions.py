@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from crosscard.cards import Card, sysfs
-from crosscard.doctor.findings import Finding, finding
+from crosscard.explain.findings import Finding, finding
 
 PTRACE_SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")
 OWN_STATUS = Path("/proc/self/status")

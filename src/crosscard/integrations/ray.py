@@ -8,8 +8,6 @@ from typing import Any
 import crosscard
 from crosscard.errors import UsageError
 
-__all__ = ["Endpoint", "Rendezvous"]  # noqa: F822 (the first is the second's released name)
-
 
 @dataclass(frozen=True)
 class Rendezvous:
@@ -23,7 +21,7 @@ class Rendezvous:
     @classmethod
     def here(cls, *, network: bool = False) -> "Rendezvous":
         """A free port on this node, and a new token. Only with `network` can actors on other nodes reach it."""
-        from crosscard.sync.control.address import family_of
+        from crosscard.link.address import family_of
 
         node = _this_node()
         host = _ray().util.get_node_ip_address() if network else "127.0.0.1"
@@ -48,6 +46,9 @@ class Rendezvous:
                 f"This actor is on Ray node {node[:8]}, and the rendezvous is private to node {self.node[:8]}. "
                 "Make it with Rendezvous.here(network=True), or put the actors in one STRICT_PACK placement group."
             )
+
+
+Endpoint = Rendezvous
 
 
 def _this_node() -> str:

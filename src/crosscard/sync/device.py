@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from crosscard.errors import UsageError
-from crosscard.sync.control.messages import Location
+from crosscard.sync.messages import Location
 
 _MASKS = {"cuda": ("CUDA_VISIBLE_DEVICES",), "xpu": ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR"), "cpu": ()}
 

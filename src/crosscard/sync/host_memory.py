@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import psutil
 
-from crosscard.sync.descriptors import blame_descriptors
+from crosscard.link.descriptors import blame_descriptors
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")

@@ -13,9 +13,9 @@ from typing import TypeVar
 import torch
 
 from crosscard.errors import DeadlineError, ResourceError, UsageError
-from crosscard.sync.control.address import Address
-from crosscard.sync.control.waiting import Waiter
-from crosscard.sync.descriptors import descriptor_shortage, lacks_descriptors
+from crosscard.link.address import Address
+from crosscard.link.descriptors import descriptor_shortage, lacks_descriptors
+from crosscard.link.waiting import Waiter
 from crosscard.sync.device import Device
 
 E = TypeVar("E", bound="Side")

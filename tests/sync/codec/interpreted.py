@@ -18,10 +18,10 @@ from crosscard.sync.codec.triton import pace, recomputer, streamer, trial
 from crosscard.sync.codec.triton import writer as fused_writer
 from crosscard.sync.codec.triton.encoder import FusedEncoder
 from crosscard.sync.codec.triton.writer import FusedWriter
-from crosscard.sync.control.messages import Frame
 from crosscard.sync.device import Device
 from crosscard.sync.format.image import Image
 from crosscard.sync.format.route import Route
+from crosscard.sync.messages import Frame
 from crosscard.sync.sender import publisher
 from crosscard.sync.sender.peer import Peer
 from crosscard.sync.weights import manifest_of

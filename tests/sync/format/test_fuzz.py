@@ -11,18 +11,18 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from crosscard import CrosscardError, ProtocolError
+from crosscard.link.channel import Channel
+from crosscard.link.waiting import Waiter
+from crosscard.sync import messages
 from crosscard.sync.codec import make_writer
 from crosscard.sync.codec.placed import place
-from crosscard.sync.control import messages
-from crosscard.sync.control.channel import Channel
-from crosscard.sync.control.messages import Frame
-from crosscard.sync.control.waiting import Waiter
 from crosscard.sync.device import Device
 from crosscard.sync.format.frames import SLOT_BYTES, SLOTS, check_frame, read_changes, write_changes
 from crosscard.sync.format.image import BLOCK, WORDS, Image
 from crosscard.sync.format.manifest import TensorSpec, parse_manifest
 from crosscard.sync.format.packing import pack, unpack
 from crosscard.sync.format.route import Route
+from crosscard.sync.messages import Frame
 from crosscard.sync.report import Report
 from crosscard.text import printable
 from tests.sync.wire import header, hello

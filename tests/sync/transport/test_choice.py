@@ -9,8 +9,8 @@ import msgspec
 import pytest
 
 from crosscard import UsageError
-from crosscard.sync.control.messages import Location
 from crosscard.sync.device import Device
+from crosscard.sync.messages import Location
 from crosscard.sync.transport import group
 from crosscard.sync.transport.choice import choose_transport
 from tests.sync.pairs import Pair, assert_same, model

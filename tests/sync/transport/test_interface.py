@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from crosscard.sync.control.channel import Channel
-from crosscard.sync.control.messages import Welcome
-from crosscard.sync.control.waiting import Waiter
+from crosscard.link.channel import Channel
+from crosscard.link.waiting import Waiter
 from crosscard.sync.device import Device
 from crosscard.sync.format.frames import SLOT_BYTES, SLOTS
+from crosscard.sync.messages import Welcome
 from crosscard.sync.transport import group
 from crosscard.sync.transport.bridge import Bridge
 from crosscard.sync.transport.choice import make_transport

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from crosscard import DeadlineError
-from crosscard.sync.control.waiting import Waiter
+from crosscard.link.waiting import Waiter
 from crosscard.sync.device import Device
 from crosscard.sync.format.frames import SLOT_BYTES
 from crosscard.sync.receiver import inlet

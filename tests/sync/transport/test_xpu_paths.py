@@ -17,7 +17,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from crosscard import UsageError, _released
+from crosscard import UsageError
 from crosscard.sync.codec.triton.launch import XE2, settings_for
 from crosscard.sync.device import Device
 from crosscard.sync.sender import peers
@@ -138,7 +138,6 @@ def test_torch_xpu_takes_every_call_that_a_device_makes(monkeypatch):
     assert settings_for(device.where) == XE2
     assert [call[0] for call in event.method_calls + stream.method_calls] == ["record", "wait", "wait_event"]
     methods = {name for name, value in vars(Device).items() if inspect.isfunction(value) and name[0] != "_"}
-    methods -= _released.MEMBERS["crosscard.sync.device:Device"].keys()  # old names of the same methods
     assert methods - {call[0] for call in called.method_calls} == {"empty", "table", "host_empty"}  # plain tensors
 
     # torch reads its statistics under the same keys.

@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from crosscard.bench.rows import BASELINE
-from crosscard.serving.control import PauseMode
+from crosscard.protocol import PauseMode
 from crosscard.sync.report import Report
 
 REQUESTS = 16

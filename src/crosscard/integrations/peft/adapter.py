@@ -10,9 +10,9 @@ import torch
 
 from crosscard.integrations.peft.base import Base, Quantised
 from crosscard.integrations.peft.copies import AdapterCopy
-from crosscard.serving.adapter import A, AdapterTensors, B
-from crosscard.serving.policy.scoring import language_model
+from crosscard.policy.adapter import A, AdapterTensors, B
 from crosscard.sync.weights import is_sharded
+from crosscard.trainer.scoring import language_model
 
 NameOf = Callable[[str], str | None]
 """From a parameter's name in the base model to the name that it is sent under, or None if it stays behind."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from crosscard.serving.base import (
+from crosscard.policy.base import (
     BaseAnswer,
     BaseQuery,
     Values,
@@ -17,12 +17,12 @@ from crosscard.serving.base import (
     rounding_explains,
     width_of,
 )
-from crosscard.serving.policy.served import noise_of
-from crosscard.serving.readback import outcome
+from crosscard.policy.reading import outcome
+from crosscard.policy.served import noise_of
 from crosscard.sync.codec.sums import TensorSums
-from crosscard.sync.control.messages import rows_of
 from crosscard.sync.format.checksum import Totals
 from crosscard.sync.format.manifest import TensorSpec
+from crosscard.sync.messages import rows_of
 from crosscard.sync.weights import is_sharded, manifest_of, whole
 
 _read_form = attrgetter("dtype", "shape", "device")

@@ -6,7 +6,7 @@ from operator import attrgetter
 
 import torch
 
-from crosscard.serving.adapter import AdapterTensors
+from crosscard.policy.adapter import AdapterTensors
 from crosscard.sync.weights import Owned, device_of
 
 Matrices = Mapping[str, torch.Tensor]

@@ -11,15 +11,16 @@ import torch
 from crosscard.errors import DeadlineError, MismatchError, PeerLostError, UsageError
 from crosscard.integrations.peft.adapter import Adapter, NotAnAdapter, has_adapters
 from crosscard.integrations.peft.base import Base
-from crosscard.serving.adapter import AdapterControl, AdapterRoom, AdapterTensors
-from crosscard.serving.base import BaseAnswer
-from crosscard.serving.client import ServerSync
-from crosscard.serving.policy import effect, scoring
-from crosscard.serving.policy.names import unwrapped
-from crosscard.serving.replicas import Control
+from crosscard.policy.adapter import AdapterRoom, AdapterTensors
+from crosscard.policy.base import BaseAnswer
+from crosscard.protocol import AdapterControl
 from crosscard.sync.format.manifest import parse_dtype, some
 from crosscard.sync.sender.source import Weights
 from crosscard.text import printable
+from crosscard.trainer import effect, scoring
+from crosscard.trainer.client import ServerSync
+from crosscard.trainer.names import unwrapped
+from crosscard.trainer.replicas import Control
 
 T = TypeVar("T")
 

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from crosscard.serving.control import MAX_TIMEOUT, PauseMode
-from crosscard.serving.policy.served import ServedModel
+from crosscard.policy.served import ServedModel
+from crosscard.protocol import MAX_TIMEOUT, PauseMode
 
 CONTROL_VERSION = 2
 

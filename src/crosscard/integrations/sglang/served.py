@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from crosscard.serving.policy import saved, settings
-from crosscard.serving.policy.generation import Generation, sampling_of
-from crosscard.serving.policy.served import ServedModel, noise_of
-from crosscard.serving.target import ModelTarget
+from crosscard.model.target import ModelTarget
+from crosscard.policy import saved, settings
+from crosscard.policy.generation import Generation, sampling_of
+from crosscard.policy.served import ServedModel, noise_of
 
 _RESTATED = r"(.*\.)?(\w*(heads|head_dim|intermediate_size\w*)|projector_input_dim|topk_group)|per_layer_config\..*"
 """SGLang pads sizes to divide among its ranks, and has forms of its own for Gemma 4's heads and DeepSeek's groups."""

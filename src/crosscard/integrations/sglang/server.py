@@ -11,10 +11,10 @@ import msgspec
 from crosscard.errors import PeerLostError, ProtocolError, UsageError
 from crosscard.integrations.sglang import HANDLER
 from crosscard.integrations.sglang.control import CONTROL_VERSION, Answer, Call, Status
-from crosscard.serving.control import Connect, Cue, Decoded, PauseMode, fallback_of, reported_error
-from crosscard.serving.http_api import ErrorReply, HttpApi
-from crosscard.serving.policy.served import ServedModel, merged
-from crosscard.sync.control.messages import Resumed
+from crosscard.policy.served import ServedModel, merged
+from crosscard.protocol import Connect, Cue, Decoded, PauseMode, fallback_of, reported_error
+from crosscard.sync.messages import Resumed
+from crosscard.trainer.http_api import ErrorReply, HttpApi
 
 KEY_VARIABLE = "SGLANG_ADMIN_API_KEY"
 _POLL_SECONDS = 0.25

@@ -9,9 +9,9 @@ import torch
 from sglang.srt.runtime_context import get_exec, get_parallel
 
 from crosscard.errors import MismatchError, UsageError
-from crosscard.serving.fit import Parts
-from crosscard.serving.naming import Conversions
-from crosscard.serving.target import ModelTarget
+from crosscard.model.fit import Parts
+from crosscard.model.naming import Conversions
+from crosscard.model.target import ModelTarget
 
 logger = logging.getLogger("sglang.crosscard")
 

@@ -12,7 +12,7 @@ from crosscard.errors import CrosscardError, UsageError
 from crosscard.integrations.sglang.control import Call, Status
 from crosscard.integrations.sglang.served import describe
 from crosscard.integrations.sglang.target import SGLangTarget, logger
-from crosscard.serving.worker import WorkerReceiver
+from crosscard.server.worker import WorkerReceiver
 
 
 class Rank:

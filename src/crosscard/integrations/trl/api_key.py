@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from crosscard.integrations.trl import options
-from crosscard.serving import keys
+from crosscard.trainer import keys
 
 _VARIABLE = "VLLM_API_KEY"
 

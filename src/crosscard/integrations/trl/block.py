@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from crosscard.errors import PeerLostError
-from crosscard.sync.control.waiting import start_daemon
+from crosscard.link.waiting import start_daemon
 from crosscard.sync.format.manifest import TensorSpec
 from crosscard.sync.report import Report
 

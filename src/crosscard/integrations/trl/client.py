@@ -19,10 +19,10 @@ from crosscard.integrations.trl import api_key, metrics, options, trainers
 from crosscard.integrations.trl.block import SpooledBlock, StreamedBlock
 from crosscard.integrations.trl.watch import Watch
 from crosscard.integrations.vllm.client import VLLMSync
-from crosscard.serving.addresses import server_urls
-from crosscard.serving.control import MAX_TIMEOUT, PauseMode
+from crosscard.protocol import MAX_TIMEOUT, PauseMode
 from crosscard.sync.format.manifest import TensorSpec
 from crosscard.sync.report import Report
+from crosscard.trainer.addresses import server_urls
 
 logger = logging.getLogger("crosscard")
 

@@ -7,7 +7,7 @@ from accelerate.utils import broadcast_object_list, is_peft_model
 
 from crosscard.integrations import patching
 from crosscard.integrations.trl.client import connection_of
-from crosscard.serving.policy.check import is_sharded_model
+from crosscard.trainer.check import is_sharded_model
 
 
 def install() -> None:

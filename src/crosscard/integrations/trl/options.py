@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from crosscard.serving import keys
-from crosscard.serving.adapter import checked_mode
-from crosscard.serving.policy.guard import PolicyGuard
+from crosscard.policy.adapter import checked_mode
+from crosscard.trainer import keys
+from crosscard.trainer.guard import PolicyGuard
 
 chosen: dict[str, Any] = {"exclude": None, "rename": None, "check": "raise", "api_key": None, "lora": "auto"}
 

@@ -11,7 +11,7 @@ from crosscard.errors import UsageError
 from crosscard.integrations import patching
 from crosscard.integrations.trl import api_key, devices, metrics, trainers
 from crosscard.integrations.trl.client import AsyncWeightTransfer
-from crosscard.serving.addresses import server_urls
+from crosscard.trainer.addresses import server_urls
 
 _SAMPLING_MASKS = "0.28.0"
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from crosscard.serving.adapter import WHOLE_ADAPTER
-from crosscard.serving.control import ServerControl
-from crosscard.serving.policy.guard import PolicyGuard
+from crosscard.policy.adapter import WHOLE_ADAPTER
+from crosscard.protocol import ServerControl
 from crosscard.sync.report import Report
+from crosscard.trainer.guard import PolicyGuard
 
 logger = logging.getLogger("crosscard")
 

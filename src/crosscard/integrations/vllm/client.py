@@ -2,7 +2,7 @@
 
 from crosscard.integrations.peft.sync import LoraSync
 from crosscard.integrations.vllm.server import VLLMControl
-from crosscard.serving.adapter import AdapterRoom
+from crosscard.policy.adapter import AdapterRoom
 
 
 class VLLMSync(LoraSync[VLLMControl]):

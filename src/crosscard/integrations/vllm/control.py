@@ -2,10 +2,10 @@
 
 import msgspec
 
-from crosscard.serving.adapter import AdapterRoom
-from crosscard.serving.control import LastSync
-from crosscard.serving.policy.served import ServedModel
-from crosscard.serving.readback import Reading
+from crosscard.policy.adapter import AdapterRoom
+from crosscard.policy.reading import Reading
+from crosscard.policy.served import ServedModel
+from crosscard.protocol import LastSync
 
 CONTROL_VERSION = 3
 

@@ -9,7 +9,7 @@ from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from crosscard.integrations.vllm.patches import backend_calls
 from crosscard.integrations.vllm.target import logger
 from crosscard.integrations.vllm.worker import VLLMReceiver
-from crosscard.serving.copies import Copies
+from crosscard.model.copies import Copies
 
 
 class CrosscardEngine(WeightTransferEngine):  # type: ignore[misc]

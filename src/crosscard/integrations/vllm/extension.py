@@ -12,8 +12,8 @@ from crosscard.integrations.vllm.adapter import base
 from crosscard.integrations.vllm.adapter.target import VLLMAdapterTarget
 from crosscard.integrations.vllm.patches import loaded, sleep
 from crosscard.integrations.vllm.worker import VLLMReceiver
-from crosscard.serving.adapter import Probe
-from crosscard.serving.base import BaseAnswer, BaseQuery
+from crosscard.policy.adapter import Probe
+from crosscard.policy.base import BaseAnswer, BaseQuery
 
 
 class WorkerExtension:

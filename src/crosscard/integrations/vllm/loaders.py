@@ -12,9 +12,9 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed import get_ep_group, get_tensor_model_parallel_rank, get_tp_group
 
 from crosscard.errors import UsageError
-from crosscard.serving.holdings import storage_of
-from crosscard.serving.refusals import USE_AN_ADAPTER
-from crosscard.serving.trace import attributes_kept
+from crosscard.model.holdings import storage_of
+from crosscard.model.refusals import USE_AN_ADAPTER
+from crosscard.model.trace import attributes_kept
 
 Tensors = Iterator[tuple[str, torch.Tensor]]
 

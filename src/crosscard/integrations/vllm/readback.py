@@ -7,8 +7,9 @@ import msgspec
 from crosscard.errors import UsageError
 from crosscard.integrations.vllm.loaders import loader_for
 from crosscard.integrations.vllm.worker import VLLMReceiver
-from crosscard.serving.fit import fit
-from crosscard.serving.readback import Reading, gaps, read_back
+from crosscard.model.fit import fit
+from crosscard.model.readback import gaps, read_back
+from crosscard.policy.reading import Reading
 from crosscard.sync.format.manifest import parse_manifest
 
 

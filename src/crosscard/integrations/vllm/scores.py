@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from crosscard.errors import ProtocolError, UsageError
-from crosscard.serving.control import Decoded
-from crosscard.serving.http_api import ErrorReply, HttpApi
+from crosscard.protocol import Decoded
+from crosscard.trainer.http_api import ErrorReply, HttpApi
 
 # A request that leaves one of these out gets the model's own default.
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}

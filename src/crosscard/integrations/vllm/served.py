@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from crosscard.serving.policy import saved, settings
-from crosscard.serving.policy.config_form import levels, plain, values_of
-from crosscard.serving.policy.generation import NEUTRAL, Generation, sampling_of, stops_of
-from crosscard.serving.policy.served import ServedModel, noise_of
-from crosscard.serving.target import ModelTarget
+from crosscard.model.target import ModelTarget
+from crosscard.policy import saved, settings
+from crosscard.policy.config_form import levels, plain, values_of
+from crosscard.policy.generation import NEUTRAL, Generation, sampling_of, stops_of
+from crosscard.policy.served import ServedModel, noise_of
 
 _RESTATED = r"(vision|vit)_config\.(num_hidden_layers|vision_use_head)"
 """vLLM builds a tower only as far as the layer whose output is used."""

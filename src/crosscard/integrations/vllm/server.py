@@ -10,15 +10,15 @@ from crosscard.integrations import patching
 from crosscard.integrations.vllm import BACKEND
 from crosscard.integrations.vllm.control import CONTROL_VERSION, Status
 from crosscard.integrations.vllm.scores import Scorer
-from crosscard.serving.adapter import Probe, Probed
-from crosscard.serving.base import BaseAnswer, BaseQuery, joined
-from crosscard.serving.control import Connect, Cue, Decoded, PauseMode, fallback_of, reported_error
-from crosscard.serving.http_api import ErrorReply, HttpApi
-from crosscard.serving.policy.served import ServedModel, merged
-from crosscard.serving.steps import CommitInSteps
-from crosscard.sync.control.messages import Resumed, rows_of
+from crosscard.policy.adapter import Probe, Probed
+from crosscard.policy.base import BaseAnswer, BaseQuery, joined
+from crosscard.policy.served import ServedModel, merged
+from crosscard.protocol import Connect, Cue, Decoded, PauseMode, fallback_of, reported_error
 from crosscard.sync.format.manifest import TensorSpec
+from crosscard.sync.messages import Resumed, rows_of
 from crosscard.text import printable
+from crosscard.trainer.http_api import ErrorReply, HttpApi
+from crosscard.trainer.steps import CommitInSteps
 
 T = TypeVar("T")
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from crosscard.errors import UsageError
-from crosscard.serving import target
-from crosscard.serving.fit import Parts
-from crosscard.serving.naming import Conversions
+from crosscard.model import target
+from crosscard.model.fit import Parts
+from crosscard.model.naming import Conversions
 from crosscard.sync.format.manifest import TensorSpec
 
 logger = logging.getLogger("vllm.crosscard")  # under vLLM's logger, so that it reaches the server's log

@@ -14,11 +14,11 @@ from vllm.distributed.weight_transfer.base import TrainerInitInfo, TrainerWeight
 
 from crosscard.errors import PeerLostError, UsageError
 from crosscard.integrations.vllm import BACKEND, register_backend
-from crosscard.serving.calls import run_with_requests
-from crosscard.serving.control import Connect
+from crosscard.protocol import Connect
 from crosscard.sync.report import Report
 from crosscard.sync.sender import Manifest, Sender
 from crosscard.sync.sender.source import Source
+from crosscard.trainer.calls import run_with_requests
 
 _PREPARE_SECONDS = 30  # what the sender may still need once the workers are done, as when it compiles its kernels
 

@@ -22,10 +22,10 @@ from crosscard.integrations.vllm.opt_in import uses_backend
 from crosscard.integrations.vllm.patches import adapter, commit
 from crosscard.integrations.vllm.served import describe, describe_base
 from crosscard.integrations.vllm.target import VLLMTarget
-from crosscard.serving.control import reported_error
-from crosscard.serving.policy.served import ServedModel
-from crosscard.serving.worker import WorkerReceiver
-from crosscard.sync.control.messages import Resumed
+from crosscard.policy.served import ServedModel
+from crosscard.protocol import reported_error
+from crosscard.server.worker import WorkerReceiver
+from crosscard.sync.messages import Resumed
 from crosscard.sync.receiver.receiver import PauseRequest
 
 

@@ -9,11 +9,11 @@ import torch
 
 from crosscard.sync.codec.baseline import Baseline
 from crosscard.sync.codec.recomputed import Recomputed
-from crosscard.sync.control.messages import Frame, Holding
 from crosscard.sync.device import Device, Event
 from crosscard.sync.format.checksum import Totals
 from crosscard.sync.format.frames import MAX_DELTA_BLOCKS
 from crosscard.sync.format.image import Image
+from crosscard.sync.messages import Frame, Holding
 
 MAX_SHARE = 0.4
 """Past this share of changed words, a delta's 4 bytes a change save too little against 2 bytes a word."""

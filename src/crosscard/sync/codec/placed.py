@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 
 from crosscard.errors import MismatchError
-from crosscard.sync.control.messages import Holding
 from crosscard.sync.format.image import BLOCK, Image, blocks_in
 from crosscard.sync.format.region import Region
 from crosscard.sync.format.route import Route
+from crosscard.sync.messages import Holding
 
 
 class Placed(NamedTuple):

@@ -2,10 +2,10 @@
 
 import torch
 
-from crosscard.sync.control.messages import Frame
-from crosscard.sync.control.waiting import Waiter
+from crosscard.link.waiting import Waiter
 from crosscard.sync.device import Device, Event, reached
 from crosscard.sync.format.frames import SLOT_BYTES
+from crosscard.sync.messages import Frame
 
 
 class Recorder:

@@ -6,10 +6,10 @@ from operator import attrgetter
 import numpy as np
 import torch
 
+from crosscard.link.waiting import Waiter
 from crosscard.sync.codec import kernel_fault
 from crosscard.sync.codec.interface import Writer
 from crosscard.sync.codec.placed import Placed
-from crosscard.sync.control.waiting import Waiter
 from crosscard.sync.device import Device, Event, reached
 from crosscard.sync.flat import bytes_of, flat, pad
 from crosscard.sync.format.checksum import Totals, block_keys, block_sums

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crosscard.errors import ProtocolError
-from crosscard.sync.control.messages import Frame
 from crosscard.sync.format.image import BLOCK, WORDS
+from crosscard.sync.messages import Frame
 
 SLOTS = 6
 SLOT_BYTES = 16 << 20

@@ -5,9 +5,9 @@ import numpy as np
 import zstandard
 
 from crosscard.errors import ProtocolError
-from crosscard.sync.control.messages import Frame
 from crosscard.sync.format.frames import Bytes, delta_size, read_changes, write_changes
 from crosscard.sync.format.image import WORDS
+from crosscard.sync.messages import Frame
 
 SLOW_LINK = 300e6
 """Bytes a second. On a faster link, packing takes longer than sending the bytes it saves."""

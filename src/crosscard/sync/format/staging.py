@@ -3,7 +3,7 @@
 import os
 
 from crosscard.errors import UsageError
-from crosscard.sync.control.messages import Frame
+from crosscard.sync.messages import Frame
 
 VARIABLE = "CROSSCARD_STAGE_MB"
 _DEFAULT_MIB = 1024

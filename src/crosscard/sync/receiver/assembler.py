@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from crosscard.errors import ProtocolError
-from crosscard.sync.control.messages import Frame, Holding
 from crosscard.sync.device import Device
 from crosscard.sync.flat import copy, flat
 from crosscard.sync.format.checksum import block_keys, block_sums
 from crosscard.sync.format.image import BLOCK, Image
+from crosscard.sync.messages import Frame, Holding
 
 _DENSE_REASON = "a receiver's loader transforms the weights, so they cannot be patched in place"
 

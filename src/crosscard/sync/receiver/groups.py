@@ -11,11 +11,11 @@ import torch
 from crosscard.errors import ProtocolError
 from crosscard.sync.codec import make_writer
 from crosscard.sync.codec.placed import place
-from crosscard.sync.control.messages import Frame, Holding
 from crosscard.sync.device import Device, Event
 from crosscard.sync.format.checksum import Totals
 from crosscard.sync.format.image import BLOCK, Image, blocks_in
 from crosscard.sync.format.route import Route
+from crosscard.sync.messages import Frame, Holding
 from crosscard.sync.receiver.assembler import Assembler
 from crosscard.sync.receiver.staging import spare_memory
 from crosscard.sync.receiver.target import Group, Target

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator
 import torch
 
 from crosscard.errors import ChecksumError, ProtocolError
-from crosscard.sync.control.channel import Channel
-from crosscard.sync.control.messages import End, Frame, Linked, Message, Release, Welcome
+from crosscard.link.channel import Channel
+from crosscard.link.messages import Message
 from crosscard.sync.device import Device, Event, reached
 from crosscard.sync.flat import copy, flat
 from crosscard.sync.format.frames import SLOTS, check_frame
 from crosscard.sync.format.packing import unpack
+from crosscard.sync.messages import End, Frame, Linked, Release, Welcome
 from crosscard.sync.transport.bridge import PATTERN_BYTES, Bridge, pattern
 from crosscard.sync.transport.choice import make_transport
 from crosscard.sync.transport.ring import map_ring

@@ -11,15 +11,17 @@ from typing import NamedTuple
 import torch
 
 from crosscard.errors import CrosscardError, DeadlineError, PeerLostError, ProtocolError
-from crosscard.sync.control.channel import Channel
-from crosscard.sync.control.dialer import authenticate, reach
-from crosscard.sync.control.messages import (
+from crosscard.link.channel import Channel
+from crosscard.link.dialer import authenticate, reach
+from crosscard.link.messages import Failure, Message
+from crosscard.link.waiting import GRACE, Waiter
+from crosscard.sync.device import Device
+from crosscard.sync.format.manifest import TensorSpec, parse_manifest
+from crosscard.sync.messages import (
     Accept,
     Begin,
     Entries,
-    Failure,
     Hello,
-    Message,
     Offer,
     Pause,
     Prepared,
@@ -28,9 +30,6 @@ from crosscard.sync.control.messages import (
     Welcome,
     rows_of,
 )
-from crosscard.sync.control.waiting import GRACE, Waiter
-from crosscard.sync.device import Device
-from crosscard.sync.format.manifest import TensorSpec, parse_manifest
 from crosscard.sync.receiver.held import HeldTarget
 from crosscard.sync.receiver.inlet import Inlet
 from crosscard.sync.receiver.subscriber import Subscriber

@@ -5,11 +5,11 @@ import contextlib
 import torch
 
 from crosscard.errors import ProtocolError
-from crosscard.sync.control.messages import Frame
 from crosscard.sync.device import Device
 from crosscard.sync.format.image import Image
 from crosscard.sync.format.staging import stage_limit, staged_size
 from crosscard.sync.host_memory import available_host_memory
+from crosscard.sync.messages import Frame
 
 _SHARE_OF_FREE = 4
 """A server has given most of its card to its cache, and needs some of the rest for its largest batches."""

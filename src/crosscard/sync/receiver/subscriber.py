@@ -9,16 +9,16 @@ import numpy as np
 import torch
 
 from crosscard.errors import ProtocolError
+from crosscard.link.channel import Channel
 from crosscard.sync.codec import kernel_fault, make_writer
 from crosscard.sync.codec.interface import Writer
 from crosscard.sync.codec.placed import place
-from crosscard.sync.control.channel import Channel
-from crosscard.sync.control.messages import Begin, Commit, Frame, Holding, Ready, Room, Staged, Sums
 from crosscard.sync.device import Device
 from crosscard.sync.format.checksum import Totals
 from crosscard.sync.format.image import Image
 from crosscard.sync.format.manifest import TensorSpec
 from crosscard.sync.format.route import Route
+from crosscard.sync.messages import Begin, Commit, Frame, Holding, Ready, Room, Staged, Sums
 from crosscard.sync.receiver.assembler import Assembler
 from crosscard.sync.receiver.groups import GroupLoader, make_group_loader
 from crosscard.sync.receiver.inlet import Inlet

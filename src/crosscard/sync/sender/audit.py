@@ -6,9 +6,9 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from crosscard.errors import MismatchError, ProtocolError
-from crosscard.sync.control.messages import Holding
 from crosscard.sync.format.checksum import Totals
 from crosscard.sync.format.image import Image
+from crosscard.sync.messages import Holding
 
 
 class Audit:

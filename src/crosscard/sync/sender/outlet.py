@@ -12,19 +12,19 @@ from typing import NamedTuple
 import torch
 
 from crosscard.errors import DeadlineError
-from crosscard.sync.control.channel import Channel
-from crosscard.sync.control.messages import (
+from crosscard.link.channel import Channel
+from crosscard.link.waiting import Waiter
+from crosscard.sync.device import Device, Event, reached
+from crosscard.sync.format.frames import SLOTS
+from crosscard.sync.format.packing import pack
+from crosscard.sync.format.staging import VARIABLE, stage_limit, staged_size
+from crosscard.sync.messages import (
     Frame,
     Hello,
     Linked,
     Sums,
     TransportName,
 )
-from crosscard.sync.control.waiting import Waiter
-from crosscard.sync.device import Device, Event, reached
-from crosscard.sync.format.frames import SLOTS
-from crosscard.sync.format.packing import pack
-from crosscard.sync.format.staging import VARIABLE, stage_limit, staged_size
 from crosscard.sync.report import Report
 from crosscard.sync.sender.audience import Audience
 from crosscard.sync.sender.peer import Peer

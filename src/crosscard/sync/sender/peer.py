@@ -8,14 +8,17 @@ import msgspec
 import torch
 
 from crosscard.errors import CrosscardError, DeadlineError, ProtocolError
-from crosscard.sync.control.channel import Channel
-from crosscard.sync.control.messages import (
+from crosscard.link.channel import Channel
+from crosscard.link.messages import Failure
+from crosscard.sync.device import Event
+from crosscard.sync.format.manifest import parse_dtype
+from crosscard.sync.format.packing import SLOW_LINK
+from crosscard.sync.messages import (
     Accept,
     Begin,
     Commit,
     End,
     Entries,
-    Failure,
     Frame,
     Hello,
     Holding,
@@ -30,9 +33,6 @@ from crosscard.sync.control.messages import (
     Staged,
     Sums,
 )
-from crosscard.sync.device import Event
-from crosscard.sync.format.manifest import parse_dtype
-from crosscard.sync.format.packing import SLOW_LINK
 from crosscard.sync.report import Report
 from crosscard.sync.transport.interface import Transport
 

@@ -9,12 +9,13 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 import torch
 
 from crosscard.errors import CrosscardError, DeadlineError, MismatchError, PeerLostError, UsageError
-from crosscard.sync.control.address import Address
-from crosscard.sync.control.channel import Channel, VersionError
-from crosscard.sync.control.listener import Listener
-from crosscard.sync.control.messages import Entries, Goodbye, Offer, TransportName, rows_of
-from crosscard.sync.control.waiting import GRACE, Waiter
+from crosscard.link.address import Address
+from crosscard.link.channel import Channel, VersionError
+from crosscard.link.listener import Listener
+from crosscard.link.messages import Goodbye
+from crosscard.link.waiting import GRACE, Waiter
 from crosscard.sync.format.manifest import TensorSpec, check_cast, no_place, parse_manifest
+from crosscard.sync.messages import Entries, Hello, Offer, TransportName, rows_of
 from crosscard.sync.sender.outlet import Outlet
 from crosscard.sync.sender.peer import Peer, replica_of
 from crosscard.sync.transport.choice import choose_transport
@@ -154,7 +155,7 @@ class Peers:
 
     def _take(self, channel: Channel, outlet: Outlet, needed: bool) -> None:
         try:
-            hello = self._listener.greet(channel)
+            hello = self._listener.greet(channel, Hello)
         except CrosscardError as error:
             channel.close(error)
             if isinstance(error, VersionError) and channel.local and needed:

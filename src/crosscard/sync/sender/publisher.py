@@ -10,10 +10,10 @@ import torch
 from crosscard.errors import ChecksumError, ProtocolError, UsageError
 from crosscard.sync.codec import make_encoder
 from crosscard.sync.codec.interface import MAX_SHARE, Job, Tally
-from crosscard.sync.control.messages import Holding, Sums
 from crosscard.sync.format.checksum import Totals
 from crosscard.sync.format.image import Image
 from crosscard.sync.format.manifest import some
+from crosscard.sync.messages import Holding, Sums
 from crosscard.sync.report import Report, Verified
 from crosscard.sync.sender.audit import Audit
 from crosscard.sync.sender.history import Comparison, History, Sent

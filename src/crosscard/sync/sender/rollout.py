@@ -4,7 +4,7 @@ from collections.abc import Collection, Hashable, Mapping
 from typing import Protocol
 
 from crosscard.errors import CrosscardError
-from crosscard.sync.control.messages import Resumed
+from crosscard.sync.messages import Resumed
 
 
 class Rollout(Protocol):

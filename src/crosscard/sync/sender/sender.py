@@ -11,10 +11,10 @@ from typing import Any, Literal, get_args
 import torch
 
 from crosscard.errors import ResourceError, UsageError
-from crosscard.sync.control.messages import TransportName
 from crosscard.sync.device import Device
 from crosscard.sync.format.image import Image
 from crosscard.sync.format.manifest import TensorSpec, parse_manifest
+from crosscard.sync.messages import TransportName
 from crosscard.sync.report import Report
 from crosscard.sync.sender import sharded
 from crosscard.sync.sender.handle import Finish, Handle, send_in_background, send_now

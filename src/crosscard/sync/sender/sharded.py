@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from crosscard import errors
-from crosscard.sync.control.messages import Failure
+from crosscard.link.messages import Failure
 from crosscard.sync.report import Report
 from crosscard.sync.weights import whole as whole
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from crosscard.errors import ChecksumError, DeadlineError
-from crosscard.sync.control.waiting import GRACE, Waiter
+from crosscard.link.waiting import GRACE, Waiter
 from crosscard.sync.device import Device, Event, reached
 from crosscard.sync.format.frames import SLOT_BYTES
 from crosscard.sync.transport.pinning import Unpin, pin

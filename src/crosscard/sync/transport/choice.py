@@ -3,9 +3,9 @@
 import os
 
 from crosscard.errors import UsageError
-from crosscard.sync.control.channel import Channel
-from crosscard.sync.control.messages import Location, TransportName
+from crosscard.link.channel import Channel
 from crosscard.sync.device import Device
+from crosscard.sync.messages import Location, TransportName
 from crosscard.sync.transport.collective import CollectiveTransport
 from crosscard.sync.transport.interface import Transport
 from crosscard.sync.transport.shm import ShmTransport

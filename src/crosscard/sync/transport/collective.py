@@ -2,9 +2,9 @@
 
 import torch
 
-from crosscard.sync.control.channel import Channel
-from crosscard.sync.control.messages import TransportName, Welcome
+from crosscard.link.channel import Channel
 from crosscard.sync.device import Device, Event
+from crosscard.sync.messages import TransportName, Welcome
 from crosscard.sync.transport.bridge import Bridge
 from crosscard.sync.transport.group import Group
 from crosscard.sync.transport.interface import Transport

@@ -21,12 +21,12 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from crosscard.errors import PeerLostError, UsageError
-from crosscard.sync.control.address import family_of
-from crosscard.sync.control.channel import Channel
-from crosscard.sync.control.messages import TransportName, Welcome
-from crosscard.sync.control.waiting import start_daemon
-from crosscard.sync.descriptors import blame_descriptors, need_descriptors
+from crosscard.link.address import family_of
+from crosscard.link.channel import Channel
+from crosscard.link.descriptors import blame_descriptors, need_descriptors
+from crosscard.link.waiting import start_daemon
 from crosscard.sync.device import Device
+from crosscard.sync.messages import TransportName, Welcome
 
 _SENDER, _RECEIVER = 0, 1
 _DESCRIPTORS = 32

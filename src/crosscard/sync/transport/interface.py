@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 
-from crosscard.sync.control.messages import Welcome
 from crosscard.sync.device import Event
+from crosscard.sync.messages import Welcome
 from crosscard.sync.transport.bridge import Bridge
 
 

@@ -8,7 +8,7 @@ import os
 import torch
 
 from crosscard.errors import ProtocolError, ResourceError
-from crosscard.sync.descriptors import blame_descriptors
+from crosscard.link.descriptors import blame_descriptors
 from crosscard.sync.format.frames import SLOT_BYTES, SLOTS
 from crosscard.sync.host_memory import available_host_memory
 

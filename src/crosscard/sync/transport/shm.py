@@ -1,8 +1,8 @@
 """The transport within one host."""
 
-from crosscard.sync.control.channel import Channel
-from crosscard.sync.control.messages import Welcome
+from crosscard.link.channel import Channel
 from crosscard.sync.device import Event
+from crosscard.sync.messages import Welcome
 from crosscard.sync.transport.bridge import Bridge
 from crosscard.sync.transport.interface import Transport
 

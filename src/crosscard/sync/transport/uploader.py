@@ -8,7 +8,7 @@ from concurrent.futures import Future, wait
 
 import torch
 
-from crosscard.sync.control.waiting import start_daemon
+from crosscard.link.waiting import start_daemon
 from crosscard.sync.device import Device, Event
 
 

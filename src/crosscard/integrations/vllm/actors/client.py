@@ -13,11 +13,11 @@ from crosscard.integrations.ray import Rendezvous
 from crosscard.integrations.vllm.actors.options import Options
 from crosscard.integrations.vllm.control import Status
 from crosscard.integrations.vllm.server import VLLMControl
-from crosscard.serving.client import ServerSync
-from crosscard.serving.control import Connect, Cue, Decoded, PauseMode, fallback_of
-from crosscard.serving.policy.served import ServedModel
-from crosscard.sync.control.messages import Resumed
+from crosscard.policy.served import ServedModel
+from crosscard.protocol import Connect, Cue, Decoded, PauseMode, fallback_of
+from crosscard.sync.messages import Resumed
 from crosscard.text import printable
+from crosscard.trainer.client import ServerSync
 
 
 class ActorControl(VLLMControl):

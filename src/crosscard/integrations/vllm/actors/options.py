@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from crosscard.errors import UsageError
-from crosscard.serving.control import MAX_TIMEOUT
+from crosscard.protocol import MAX_TIMEOUT
 from crosscard.text import printable
 
 

@@ -9,14 +9,14 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 
 from crosscard.integrations.vllm.loaders import LayerwiseLoader, loader_for
-from crosscard.serving.base import PATCH, BaseAnswer, BaseQuery, Values, row_sums, width_of
-from crosscard.serving.fit import Fit, fit
-from crosscard.serving.layers import Layers
-from crosscard.serving.places import live_tensors, plain_name, same_layout
-from crosscard.serving.policy.served import noise_of
-from crosscard.serving.readback import read_back
-from crosscard.serving.target import ModelTarget
-from crosscard.serving.trace import Copy, attributes_kept
+from crosscard.model.fit import Fit, fit
+from crosscard.model.layers import Layers
+from crosscard.model.places import live_tensors, plain_name, same_layout
+from crosscard.model.readback import read_back
+from crosscard.model.target import ModelTarget
+from crosscard.model.trace import Copy, attributes_kept
+from crosscard.policy.base import PATCH, BaseAnswer, BaseQuery, Values, row_sums, width_of
+from crosscard.policy.served import noise_of
 from crosscard.sync.format.manifest import parse_manifest
 
 

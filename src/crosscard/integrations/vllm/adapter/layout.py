@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from crosscard.errors import MismatchError
 from crosscard.integrations.vllm import adapter
-from crosscard.serving.adapter import A, NotAdapted, Shapes
+from crosscard.policy.adapter import A, NotAdapted, Shapes
 from crosscard.sync.format.route import Route
 
 _STACKS = ("lora_a_stacked", "lora_b_stacked")

@@ -7,7 +7,7 @@ import torch
 
 from crosscard.integrations.vllm import adapter
 from crosscard.integrations.vllm.adapter.layout import Layout, Place
-from crosscard.serving.adapter import A, B, Probe
+from crosscard.policy.adapter import A, B, Probe
 
 
 class ProbeSlot:

@@ -4,7 +4,7 @@ from types import ModuleType
 from typing import Any
 
 from crosscard.integrations import patching
-from crosscard.serving.copies import Copies
+from crosscard.model.copies import Copies
 
 
 def install() -> None:

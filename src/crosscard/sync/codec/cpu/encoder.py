@@ -10,13 +10,13 @@ from crosscard.sync.codec.cpu.finder import ChangeFinder
 from crosscard.sync.codec.cpu.summer import Summer
 from crosscard.sync.codec.interface import MAX_SHARE, Encoder, Job, Sink, Tally
 from crosscard.sync.codec.tensor_bytes import is_plain, stage
-from crosscard.sync.control.messages import Frame
 from crosscard.sync.device import Device
 from crosscard.sync.flat import Flat, bytes_of, copy, flat, pad
 from crosscard.sync.format import finite
 from crosscard.sync.format.checksum import WORD_KEYS, Totals, block_keys, block_sums, span_totals
 from crosscard.sync.format.frames import SLOT_BLOCKS, Changes, write_changes
 from crosscard.sync.format.image import BLOCK, WORDS, Image
+from crosscard.sync.messages import Frame
 
 STEP = 256
 """Blocks handled at a time, so that each pass after the first finds them in the cache."""

@@ -12,13 +12,13 @@ from crosscard.sync.codec.cpu.summer import Summer
 from crosscard.sync.codec.interface import Writer
 from crosscard.sync.codec.placed import Placed, holding_of, sum_bounds
 from crosscard.sync.codec.tensor_bytes import INTEGERS
-from crosscard.sync.control.messages import Frame
 from crosscard.sync.device import Device, Event
 from crosscard.sync.flat import Flat, as_tensor, copy, flat
 from crosscard.sync.format.checksum import Totals, block_keys, block_sums, span_totals
 from crosscard.sync.format.frames import Changes, read_changes
 from crosscard.sync.format.image import BLOCK, Image
 from crosscard.sync.format.region import Region
+from crosscard.sync.messages import Frame
 
 
 class TorchWriter(Writer):

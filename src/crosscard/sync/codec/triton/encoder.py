@@ -1,26 +1,31 @@
 """The encoder for cards: one launch covers many tensors, and several launches are in flight at once."""
 
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from itertools import cycle
 from typing import NamedTuple
 
 import torch
 
+from crosscard.sync.codec.baseline import Snapshot
 from crosscard.sync.codec.interface import MAX_SHARE, Encoder, Job, Sink, Tally, ship_unchanged
 from crosscard.sync.codec.recomputed import Recomputed
+from crosscard.sync.codec.recorder import Recorder
 from crosscard.sync.codec.tensor_bytes import is_plain, stage
 from crosscard.sync.codec.triton.pace import Pace
 from crosscard.sync.codec.triton.recomputer import Recomputer
 from crosscard.sync.codec.triton.stages import Stages
 from crosscard.sync.codec.triton.streamer import Streamer
 from crosscard.sync.codec.triton.tables import Counter, Tables
-from crosscard.sync.control.messages import Frame
 from crosscard.sync.device import Device, reached
 from crosscard.sync.flat import as_tensor
 from crosscard.sync.format.checksum import Totals
 from crosscard.sync.format.frames import SLOT_BLOCKS, delta_capacity, delta_size
-from crosscard.sync.format.image import Image
+from crosscard.sync.format.image import WORDS, Image
+from crosscard.sync.format.manifest import TensorSpec
+from crosscard.sync.messages import Frame
 
 STAGE_BLOCKS = 16384
 _PARK_BYTES = 16 << 20
@@ -131,9 +136,7 @@ class FusedEncoder(Encoder):
         return self._tables.totals.read(sink.wait)
 
     def break_even(self, link: float | None) -> float:
-        from crosscard.sync.codec.triton.trial import seconds_a_change  # which uses this class
-
-        return MAX_SHARE if link is None else cheaper_dense_above(link, seconds_a_change(self.device.where))
+        return MAX_SHARE if link is None else cheaper_dense_above(link, _seconds_a_change(self.device.where))
 
     def _point_at(self, tensors: Mapping[str, torch.Tensor]) -> list[tuple[int, torch.Tensor]] | None:
         """Aim the kernels at the tensors themselves, but for a few small ones that need a copy. None if too many do."""
@@ -288,3 +291,24 @@ class FusedEncoder(Encoder):
         self._fetched = False
         blocks = range(span.first, span.first + span.blocks)
         self._tables.send_dense(blocks, span.stage, span.stage_first, _kept(span, job), sink)
+
+
+@cache
+def _seconds_a_change(where: torch.device) -> float:
+    """What each changed word adds to the time of encoding on this card."""
+    device, words = Device(where), SLOT_BLOCKS * WORDS
+    image = Image([TensorSpec("timed", torch.int16, (words,))])
+    weights = {"timed": device.empty(words, torch.int16).zero_()}
+    encoder, sink = FusedEncoder(image, device), Recorder(device)
+    job = Job(Snapshot(device.empty(image.padded).zero_()), compare=True, limit=1.0)
+
+    def seconds(step: int) -> float:
+        weights["timed"][::4] += step
+        sink.clear()
+        sink.wait(device.record_event())
+        started = time.perf_counter()
+        encoder.encode_resident(weights, weights, sink, job)
+        return time.perf_counter() - started
+
+    quiet, busy = (min(seconds(step) for _ in range(4)) for step in (0, 1))
+    return max(0.0, busy - quiet) / (words // 4)

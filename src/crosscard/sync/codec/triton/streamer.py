@@ -18,11 +18,11 @@ from crosscard.sync.codec.triton import kernels
 from crosscard.sync.codec.triton.pace import Pace
 from crosscard.sync.codec.triton.stages import Stages
 from crosscard.sync.codec.triton.tables import Counter, Tables
-from crosscard.sync.control.messages import Frame
 from crosscard.sync.device import reached
 from crosscard.sync.flat import UNWRAPPED, as_tensor
 from crosscard.sync.format.frames import MAX_DELTA_BLOCKS, delta_capacity, delta_size
 from crosscard.sync.format.image import BLOCK, WORDS
+from crosscard.sync.messages import Frame
 
 _LOOKS_A_BATCH = 3
 _MARK_BYTES = WORDS // 8

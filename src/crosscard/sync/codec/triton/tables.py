@@ -11,11 +11,11 @@ from crosscard.sync.codec.interface import Sink
 from crosscard.sync.codec.triton import kernels
 from crosscard.sync.codec.triton.launch import Launcher, settings_for
 from crosscard.sync.codec.triton.totals import CardTotals
-from crosscard.sync.control.messages import Frame
 from crosscard.sync.device import Device, Event
 from crosscard.sync.format.finite import exponent_bits
 from crosscard.sync.format.frames import SLOT_BLOCKS
 from crosscard.sync.format.image import BLOCK, Image
+from crosscard.sync.messages import Frame
 
 
 class Counter:

@@ -1,8 +1,6 @@
 """Tries the kernels against the reference, before any weights depend on them, and times them."""
 
-import time
 from collections.abc import Callable
-from functools import cache
 
 import numpy as np
 import torch
@@ -16,8 +14,7 @@ from crosscard.sync.codec.recorder import Recorder
 from crosscard.sync.codec.triton.encoder import FusedEncoder
 from crosscard.sync.codec.triton.writer import FusedWriter
 from crosscard.sync.device import Device
-from crosscard.sync.format.frames import SLOT_BLOCKS
-from crosscard.sync.format.image import WORDS, Image
+from crosscard.sync.format.image import Image
 from crosscard.sync.format.manifest import TensorSpec
 from crosscard.sync.format.route import Route
 
@@ -31,27 +28,6 @@ def encoder_agrees(device: Device) -> bool:
 
 def writer_agrees(device: Device) -> bool:
     return _round_trip(TorchEncoder(_IMAGE, Device("cpu")), device, lambda regions: FusedWriter(regions, device))
-
-
-@cache
-def seconds_a_change(where: torch.device) -> float:
-    """What each changed word adds to the time of encoding on this card."""
-    device, words = Device(where), SLOT_BLOCKS * WORDS
-    image = Image([TensorSpec("timed", torch.int16, (words,))])
-    weights = {"timed": device.empty(words, torch.int16).zero_()}
-    encoder, sink = FusedEncoder(image, device), Recorder(device)
-    job = Job(Snapshot(device.empty(image.padded).zero_()), compare=True, limit=1.0)
-
-    def seconds(step: int) -> float:
-        weights["timed"][::4] += step
-        sink.clear()
-        sink.wait(device.record_event())
-        started = time.perf_counter()
-        encoder.encode_resident(weights, weights, sink, job)
-        return time.perf_counter() - started
-
-    quiet, busy = (min(seconds(step) for _ in range(4)) for step in (0, 1))
-    return max(0.0, busy - quiet) / (words // 4)
 
 
 def _round_trip(encoder: Encoder, device: Device, make_writer: Callable[[list[Placed]], Writer]) -> bool:

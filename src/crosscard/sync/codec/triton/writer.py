@@ -13,10 +13,10 @@ from crosscard.sync.codec.placed import Placed, holding_of, sum_bounds
 from crosscard.sync.codec.triton import kernels
 from crosscard.sync.codec.triton.launch import Launcher, settings_for
 from crosscard.sync.codec.triton.totals import CardTotals
-from crosscard.sync.control.messages import Frame
 from crosscard.sync.device import Device, Event
 from crosscard.sync.format.checksum import Totals
 from crosscard.sync.format.image import BLOCK
+from crosscard.sync.messages import Frame
 
 _NARROW = 2**31 - 2 * BLOCK
 _BATCH = 128

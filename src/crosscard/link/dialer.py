@@ -1,0 +1,78 @@
+"""The receiver's side of connecting: reaches the sender, and checks that it may be trusted."""
+
+import contextlib
+import secrets
+import socket
+
+from crosscard.errors import ProtocolError, UsageError
+from crosscard.link.address import HANDSHAKE_MESSAGE, Address, check_same_user
+from crosscard.link.channel import MAX_MESSAGE, Channel
+from crosscard.link.descriptors import blame_descriptors
+from crosscard.link.messages import Admit, Challenge, Proof
+from crosscard.link.waiting import Waiter
+
+
+def reach(address: Address, patience: Waiter) -> socket.socket:
+    address = address.refreshed()
+
+    def attempt() -> socket.socket | None:
+        try:
+            return _connect(address.family, address.target, min(patience.timeout, 1.0))
+        except PermissionError:
+            raise UsageError(f"No permission to connect to {address.text}. Run as the sender's user.") from None
+        except OSError:
+            return None
+
+    return patience.until(attempt, f"a sender at {address.text}")
+
+
+def authenticate(address: Address, sock: socket.socket, waiter: Waiter) -> Channel:
+    channel = Channel(sock, f"the sender at {address.text}", waiter)
+    try:
+        if channel.local:
+            check_same_user(sock)
+            return channel
+        channel.limit = HANDSHAKE_MESSAGE
+        challenge = channel.expect(Challenge, "start a sync")
+        nonce = secrets.token_bytes(32)
+        channel.send(Proof(nonce, address.sign(b"receiver", challenge.nonce)))
+        admit = channel.expect(Admit, "prove the token")
+        address.check_signature(b"sender", nonce, admit.mac)
+        channel.limit = MAX_MESSAGE
+        local = _connect_locally(admit.local_socket)
+        if local is None and not address.token:
+            raise ProtocolError(
+                f"The sender at {address.text} is another user's or host's. Set CROSSCARD_TOKEN on both sides."
+            )
+    except BaseException as error:
+        channel.close(error)
+        raise
+    if local is None:
+        return channel
+    channel.close()
+    return Channel(local, channel.peer, waiter)
+
+
+def _connect_locally(name: str) -> socket.socket | None:
+    if name.startswith("crosscard-"):
+        with contextlib.suppress(OSError, ProtocolError), contextlib.ExitStack() as unless_ours:
+            local = unless_ours.enter_context(_connect(socket.AF_UNIX, "\0" + name, 1.0))
+            check_same_user(local)
+            unless_ours.pop_all()
+            return local
+    return None
+
+
+def _connect(family: socket.AddressFamily, target: str | tuple[str, int], timeout: float) -> socket.socket:
+    try:
+        sock = socket.socket(family)
+    except OSError as error:
+        blame_descriptors(error)  # callers take any OSError to mean that no sender is there
+        raise
+    try:
+        sock.settimeout(timeout)
+        sock.connect(target)
+    except OSError:
+        sock.close()
+        raise
+    return sock

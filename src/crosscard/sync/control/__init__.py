@@ -1,1 +1,0 @@
-"""How the two sides find, trust and talk to each other, always against a deadline."""

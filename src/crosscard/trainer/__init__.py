@@ -1,0 +1,1 @@
+"""The trainer's side of a sync to inference servers, of whatever kind."""
