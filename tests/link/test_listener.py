@@ -1,4 +1,4 @@
-"""The sender's socket file, when something else tidies it away."""
+"""A listener: whom it keeps waiting for whom, and its socket file when something else tidies that away."""
 
 import os
 import shutil
@@ -6,8 +6,89 @@ import stat
 
 import pytest
 
-from crosscard import Sender, UsageError
+from crosscard import PeerLostError, Sender, UsageError
+from crosscard.link import lobby
+from crosscard.link.address import Address
+from crosscard.link.dialer import authenticate, reach
+from crosscard.link.listener import Listener
+from crosscard.link.waiting import Waiter
+from crosscard.sync.messages import Ready, Release
+from tests.ports import free_port
 from tests.sync.pairs import Pair, assert_same, model
+from tests.sync.wire import connect
+
+PATIENCE = Waiter(20)
+
+
+@pytest.fixture(params=["path", "tcp"])
+def where(request, address):
+    return Address.parse(address if request.param == "path" else f"tcp://127.0.0.1:{free_port()}", "secret")
+
+
+@pytest.fixture
+def listener(where):
+    listener = Listener(where)
+    yield listener
+    listener.close()
+
+
+def arrive(listener, message):
+    channel = authenticate(listener.address, reach(listener.address, PATIENCE), PATIENCE)
+    channel.send(message)
+    seen = []
+    PATIENCE.until(lambda: listener.take(type(message), seen.append) or message in seen, "the arrival")
+    return channel
+
+
+def test_each_owner_takes_its_oldest_and_leaves_the_rest(listener):
+    channels = [arrive(listener, message) for message in (Release(0), Release(1), Ready(), Release(2), Release(3))]
+    channels[0].close()
+    taken = [listener.take(Release, lambda message: message.slot > 1), listener.take(Release), listener.take(Ready)]
+    assert [message for _, message in taken] == [Release(2), Release(1), Ready()]
+    assert listener.take(Ready) is None
+    listener.close()
+    with pytest.raises(PeerLostError, match="closed the connection"):
+        channels[4].next("")
+    taken[0][0].send(Ready())  # one that was taken outlives the listener
+    assert channels[3].next("") == Ready()
+    for channel in channels + [channel for channel, _ in taken]:
+        channel.close()
+
+
+def test_silent_connections_hold_nobody_up_and_are_bounded(listener, monkeypatch):
+    monkeypatch.setattr(lobby, "MAX_HANDSHAKES", 4)
+    silent = [connect(listener.address.text) for _ in range(8)]
+    arrive(listener, Ready()).close()
+    PATIENCE.until(lambda: all(channel.hung_up() for channel in silent[:4]), "the oldest to be dropped")
+    assert not silent[-1].hung_up()
+    for channel in silent:
+        channel.close()
+
+
+def test_a_silent_connection_is_dropped_at_its_deadline(address, monkeypatch):
+    monkeypatch.setattr(lobby, "HANDSHAKE_SECONDS", 0.01)
+    monkeypatch.setattr(lobby, "_SWEEP_SECONDS", 0.01)
+    with Sender(address):
+        channel = connect(address)
+        with pytest.raises(PeerLostError, match="had not introduced itself"):
+            channel.next("")
+        channel.close()
+
+
+def test_the_queue_is_bounded(listener, monkeypatch):
+    monkeypatch.setattr(lobby, "MAX_WAITING", 2)
+    channels = [arrive(listener, Release(slot)) for slot in range(3)]
+    with pytest.raises(PeerLostError, match="More than 2 peers were waiting"):
+        channels[0].next("")
+    for channel in channels:
+        channel.close()
+
+
+def test_a_listener_that_is_dropped_frees_its_address_at_once(where):
+    for _ in range(20):
+        channel = arrive(Listener(where), Ready())
+        assert channel.hung_up()
+        channel.close()
 
 
 def test_a_deleted_socket_file_is_bound_again(address):

@@ -161,6 +161,7 @@ def test_strangers_cannot_end_a_run(tcp, caplog):
         strangers[4].send(Proof(b"", address.sign(b"receiver", b"an earlier challenge")))
         strangers[5].send(hello())
         assert len(pair.sync(model()).paths) == 1
+        Waiter(30).until(lambda: all(stranger.hung_up() for stranger in strangers), "the refusals")
     for stranger in strangers:
         stranger.close()
     assert caplog.text.count("Refused a connection") == len(strangers)

@@ -8,6 +8,7 @@ import os
 import select
 import socket
 import struct
+import threading
 import weakref
 from typing import TypeVar
 
@@ -33,6 +34,7 @@ _FD_SPACE = socket.CMSG_LEN(array.array("i").itemsize)
 _TCP_OPTIONS = {socket.TCP_NODELAY: 1, socket.TCP_KEEPIDLE: 2, socket.TCP_KEEPINTVL: 2, socket.TCP_KEEPCNT: 30}
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+_accepting = threading.Lock()
 
 
 def _close_sockets() -> None:
@@ -42,6 +44,7 @@ def _close_sockets() -> None:
 
 # A forked data loader that kept our sockets open would hide the trainer's death from its peers.
 os.register_at_fork(after_in_child=_close_sockets)
+os.register_at_fork(before=_accepting.acquire, after_in_parent=_accepting.release, after_in_child=_accepting.release)
 
 
 def own(sock: socket.socket) -> socket.socket:
@@ -49,6 +52,12 @@ def own(sock: socket.socket) -> socket.socket:
     sock.setblocking(False)
     _sockets.add(sock)
     return sock
+
+
+def accept(listening: socket.socket) -> socket.socket:
+    """A new connection, which no fork by another thread can catch before it is owned."""
+    with _accepting:
+        return own(listening.accept()[0])
 
 
 class VersionError(ProtocolError):

@@ -4,100 +4,109 @@ import contextlib
 import errno
 import os
 import secrets
-import select
 import socket
 import stat
+import time
 import weakref
+from collections.abc import Callable, Generator
+from functools import partial
 
 from crosscard.errors import ProtocolError, ResourceError, UsageError
 from crosscard.link.address import HANDSHAKE_MESSAGE, Address, check_same_user
 from crosscard.link.channel import MAX_MESSAGE, Channel, M, own
 from crosscard.link.descriptors import need_descriptors
-from crosscard.link.messages import Admit, Challenge, Proof
-from crosscard.link.waiting import Waiter
-
-_HANDSHAKE_SECONDS = 5.0
+from crosscard.link.lobby import Greeting, Lobby
+from crosscard.link.messages import Admit, Challenge, Message, Proof
 
 
 class Listener:
-    """The sockets that receivers connect to, and the sender's half of the handshake."""
+    """The sockets that peers connect to. It admits them in the background, and several owners may take from it."""
 
     def __init__(self, address: Address) -> None:
         need_descriptors(2)
-        self._address = address
-        self._local_socket = f"crosscard-{secrets.token_hex(16)}"
-        self.sockets = [_bind(address)]
+        self.address = address
+        local_socket = f"crosscard-{secrets.token_hex(16)}"
+        sockets = [_bind(address)]
         self._unlink: weakref.finalize[..., Listener] | None = None
         if address.host is None:
             self._own_file()
         else:
             # Only a Unix socket can pass the ring. An abstract one leaves no file, and stops at the host's edge.
-            self.sockets.append(own(socket.socket(socket.AF_UNIX)))
-            self.sockets[1].bind("\0" + self._local_socket)
-            self.sockets[1].listen(socket.SOMAXCONN)
+            sockets.append(own(socket.socket(socket.AF_UNIX)))
+            sockets[1].bind("\0" + local_socket)
+            sockets[1].listen(socket.SOMAXCONN)
+        # The thread must not refer to the listener, which would then never be collected.
+        self._lobby = Lobby(address.text, sockets, partial(_greet, address, local_socket))
+        self._close_lobby = weakref.finalize(self, self._lobby.close)
 
-    def accept(self, timeout: float) -> Channel | None:
-        """A waiting connection, not yet trusted."""
-        for listening in self.sockets:
-            try:
-                sock, _ = listening.accept()
-            except (BlockingIOError, ConnectionAbortedError):
-                continue
-            except OSError:
-                # Without a descriptor to spare, accept fails even when nobody is waiting.
-                poller = select.poll()
-                poller.register(listening, select.POLLIN)
-                if poller.poll(0):
-                    raise
-                continue
-            return Channel(sock, "a new receiver", Waiter(min(timeout, _HANDSHAKE_SECONDS)))
-        return None
+    def take(self, kind: type[M], wanted: Callable[[M], bool] = lambda message: True) -> tuple[Channel, M] | None:
+        """The peer that has waited longest, of those whose first message is a `kind` that is `wanted`.
 
-    def keep_bound(self, needed: bool) -> None:
-        """Bind the socket's file again if it was deleted. A failure raises only if a receiver is `needed`."""
-        if self._unlink is None or _inode(self._address.text) == self._inode:
+        It never blocks, and any thread may call it. Give the channel your own `peer` and `waiter`.
+        """
+        return self._lobby.take(kind, wanted)
+
+    def check(self, needed: bool) -> None:
+        """Bind the socket's file again if it was deleted. If a peer is `needed`, raise what keeps one from coming."""
+        obstacle, self._lobby.obstacle = self._lobby.obstacle, None
+        if obstacle and needed:
+            raise obstacle
+        if self._unlink is None or not self._close_lobby.alive or _inode(self.address.text) == self._inode:
             return
         try:
             need_descriptors(2)
-            sock = _bind(self._address)
+            sock = _bind(self.address)
         except (UsageError, ResourceError) as error:
             if needed:
                 raise type(error)(f"The sender's socket file was deleted or replaced. {error}") from None
             return
-        old, self.sockets[0] = self.sockets[0], sock
         self._own_file()
-        old.close()
+        self._lobby.replace(sock)
 
-    def greet(self, channel: Channel, kind: type[M]) -> M:
-        if channel.local:
-            check_same_user(channel.socket)
-            return channel.expect(kind, "introduce itself")
-        channel.limit = HANDSHAKE_MESSAGE
-        nonce = secrets.token_bytes(32)
-        channel.send(Challenge(nonce))
-        proof = channel.expect(Proof, "prove the token")
-        self._address.check_signature(b"receiver", nonce, proof.mac)
-        channel.send(Admit(self._address.sign(b"sender", proof.nonce), self._local_socket))
-        channel.limit = MAX_MESSAGE if self._address.token else HANDSHAKE_MESSAGE
-        hello = channel.expect(kind, "introduce itself")
-        if not self._address.token:
-            raise ProtocolError(
-                f"With no token, {self._address.text} admits only the sender's own user on its own host. "
-                "Set CROSSCARD_TOKEN on both sides."
-            )
-        return hello
+    @property
+    def refusal(self) -> str:
+        """A clause about the last connection that was refused, for the error of a wait in vain. It may be empty."""
+        if self._lobby.refusal is None:
+            return ""
+        why, when = self._lobby.refusal
+        return f", and one was refused {time.monotonic() - when:.0f} s ago ({why})"
 
     def close(self) -> None:
         if self._unlink:
             self._unlink()
-        for sock in self.sockets:
-            sock.close()
+        self._close_lobby()
 
     def _own_file(self) -> None:
         if self._unlink:
             self._unlink.detach()
-        self._inode = _inode(self._address.text)
-        self._unlink = weakref.finalize(self, _unlink, self._address.text, self._inode, os.getpid())
+        self._inode = _inode(self.address.text)
+        self._unlink = weakref.finalize(self, _unlink, self.address.text, self._inode, os.getpid())
+
+
+def _greet(address: Address, local_socket: str, channel: Channel) -> Greeting:
+    if channel.local:
+        check_same_user(channel.socket)
+        return (yield from _hear(channel))
+    channel.limit = HANDSHAKE_MESSAGE
+    nonce = secrets.token_bytes(32)
+    channel.send(Challenge(nonce))
+    proof = channel.narrow((yield from _hear(channel)), Proof)
+    address.check_signature(b"receiver", nonce, proof.mac)
+    channel.send(Admit(address.sign(b"sender", proof.nonce), local_socket))
+    channel.limit = MAX_MESSAGE if address.token else HANDSHAKE_MESSAGE
+    first = yield from _hear(channel)
+    if not address.token:
+        raise ProtocolError(
+            f"With no token, {address.text} admits only the sender's own user on its own host. "
+            "Set CROSSCARD_TOKEN on both sides."
+        )
+    return first
+
+
+def _hear(channel: Channel) -> Generator[None, None, Message]:
+    while (message := channel.poll()) is None:
+        yield
+    return message
 
 
 def _bind(address: Address) -> socket.socket:

@@ -1,16 +1,14 @@
 """The sender's receivers: admits them, agrees on the image with them, and notices when they leave."""
 
 import contextlib
-import logging
 import time
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 
 import torch
 
 from crosscard.errors import CrosscardError, DeadlineError, MismatchError, PeerLostError, UsageError
-from crosscard.link.address import Address
-from crosscard.link.channel import Channel, VersionError
+from crosscard.link.channel import Channel
 from crosscard.link.listener import Listener
 from crosscard.link.messages import Goodbye
 from crosscard.link.waiting import GRACE, Waiter
@@ -20,18 +18,20 @@ from crosscard.sync.sender.outlet import Outlet
 from crosscard.sync.sender.peer import Peer, replica_of
 from crosscard.sync.transport.choice import choose_transport
 
-log = logging.getLogger("crosscard")
-
 
 class Peers:
-    """The set of connected receivers. It alone adds and removes them."""
+    """The set of connected receivers: those of `listener` that are `wanted`. It alone adds and removes them."""
 
-    def __init__(self, address: Address, transport: TransportName | None, waiter: Waiter) -> None:
-        self._address, self._transport, self._waiter = address, transport, waiter
-        self._listener = Listener(address)
+    def __init__(
+        self,
+        listener: Listener,
+        transport: TransportName | None,
+        waiter: Waiter,
+        wanted: Callable[[Hello], bool] = lambda hello: True,
+    ) -> None:
+        self._listener, self._transport, self._waiter, self._wanted = listener, transport, waiter, wanted
         self.linked: list[Peer] = []
         self._death: tuple[CrosscardError, float] | None = None
-        self._refusal = ""
 
     def admit(self, minimum: int, outlet: Outlet) -> None:
         """Take in every waiting receiver, and wait until there are `minimum`."""
@@ -39,9 +39,9 @@ class Peers:
         def enough() -> bool:
             self.prune()
             accepting_until = time.monotonic() + self._waiter.timeout
-            while time.monotonic() < accepting_until and (channel := self._listener.accept(self._waiter.timeout)):
-                self._take(channel, outlet, needed=len(self.linked) < minimum)
-            self._listener.keep_bound(needed=len(self.linked) < minimum)
+            while time.monotonic() < accepting_until and (arrival := self._listener.take(Hello, self._wanted)):
+                self._link(*arrival, outlet)
+            self._listener.check(needed=len(self.linked) < minimum)
             if len(self.linked) >= minimum:
                 return True
             if self._death and time.monotonic() > self._death[1]:
@@ -49,12 +49,13 @@ class Peers:
             return False
 
         def what() -> str:
-            return f"{minimum} receiver(s) at {self._address.text}; {len(self.linked)} came{self._refusal}"
+            came = f"{len(self.linked)} came{self._listener.refusal}"
+            return f"{minimum} receiver(s) at {self._listener.address.text}; {came}"
 
         try:
-            self._waiter.until(enough, what, self._listener.sockets)
+            self._waiter.until(enough, what)
         finally:
-            self._death, self._refusal = None, ""
+            self._death = None
 
     def prune(self) -> None:
         """Forget the receivers that have left."""
@@ -132,10 +133,6 @@ class Peers:
             self.linked.pop().close(error)
         self._death = None
 
-    def close(self) -> None:
-        self.drop()
-        self._listener.close()
-
     def _entries(self, manifest: Sequence[TensorSpec]) -> list[TensorSpec]:
         specs = {spec.name: spec for spec in manifest}
         wanted: dict[str, set[torch.dtype]] = {spec.name: set() for spec in manifest if spec.tied_to is None}
@@ -153,24 +150,14 @@ class Peers:
             raise no_place(homeless)
         return [specs[name]._replace(dtype=dtype) for name in wanted for dtype in sorted(wanted[name], key=str)]
 
-    def _take(self, channel: Channel, outlet: Outlet, needed: bool) -> None:
-        try:
-            hello = self._listener.greet(channel, Hello)
-        except CrosscardError as error:
-            channel.close(error)
-            if isinstance(error, VersionError) and channel.local and needed:
-                raise
-            if not isinstance(error, PeerLostError):  # a stranger must not be able to end the run
-                log.warning("Refused a connection to %s: %s", self._address.text, error)
-                self._refusal = f", and one was refused ({error})"
-            return
+    def _link(self, channel: Channel, hello: Hello, outlet: Outlet) -> None:
         channel.peer, channel.waiter = f"the receiver (process {hello.location.pid})", self._waiter
         waiting = False
         try:
             channel.check_alive()
             waiting = True
             transport = choose_transport(self._transport, outlet.device.location(), hello.location, channel.local)
-            self.linked.append(outlet.link(channel, hello, transport, self._address.host or "127.0.0.1"))
+            self.linked.append(outlet.link(channel, hello, transport, self._listener.address.host or "127.0.0.1"))
         except BaseException as error:
             channel.close(error)
             if isinstance(channel.close_reason, Goodbye):  # it timed out before this sync began

@@ -11,6 +11,7 @@ from typing import Any, Literal, get_args
 import torch
 
 from crosscard.errors import ResourceError, UsageError
+from crosscard.link.listener import Listener
 from crosscard.sync.device import Device
 from crosscard.sync.format.image import Image
 from crosscard.sync.format.manifest import TensorSpec, parse_manifest
@@ -67,8 +68,9 @@ class Sender(Side):
         self._survey: Survey | None = None
         self._offered: list[TensorSpec] | None = None
         self._parsed: tuple[list[Sequence[Any]], list[TensorSpec]] = ([], [])
+        self._listener: Listener | None = None
         # Another rank may only be here to gather for rank 0, which holds the address; its weights will tell.
-        self._peers = None if sharded.is_other_rank() else Peers(self._address, self._transport, self._waiter)
+        self._peers = None if sharded.is_other_rank() else self._listen()
 
     @property
     def connected(self) -> int:
@@ -227,8 +229,12 @@ class Sender(Side):
                 self._outlet = Outlet(device, self._waiter)
         return self._outlet
 
+    def _listen(self) -> Peers:
+        self._listener = Listener(self._address)
+        return Peers(self._listener, self._transport, self._waiter)
+
     def _admit(self, outlet: Outlet) -> Peers:
-        self._peers = self._peers or Peers(self._address, self._transport, self._waiter)
+        self._peers = self._peers or self._listen()
         self._peers.admit(self.receivers, outlet)
         return self._peers
 
@@ -265,5 +271,7 @@ class Sender(Side):
 
     def _release(self) -> None:
         if self._peers:
-            self._peers.close()
+            self._peers.drop()
+        if self._listener:
+            self._listener.close()
         self._free()
