@@ -218,5 +218,5 @@ def test_output_stays_text(start):
     data = b"\x1b[31mred\x1b[0m [bold]\x1b]0;title\x07\xff\r\n\r10%\r100%\n\n"
     run = start("--trainer", python(f"import os; os.write(2, {data!r} + b'x' * 70000)"))
     assert run.finish() == 0
-    lines = ["red [bold]\\x1b]0;title\\x07\ufffd", "10%", "100%", "", "x" * 65536, "x" * 4464]
+    lines = ["red [bold]0;title\\x07\ufffd", "10%", "100%", "", "x" * 65536, "x" * 4464]
     assert run.out == "".join(f"[trainer] {line}\n" for line in lines)

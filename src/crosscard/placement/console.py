@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 import select
 import shutil
 import threading
@@ -12,6 +11,7 @@ from contextlib import suppress
 from typing import IO, Any
 
 import msgspec
+from rich.ansi import re_ansi
 
 from crosscard.placement.keys import Secrets
 from crosscard.placement.request import TRAINER
@@ -24,7 +24,6 @@ LINE_LIMIT = 1 << 16
 # vLLM prints several hundred lines of tracebacks after the cause of a failure.
 _TAIL_LINES = 2000
 _TAIL_WIDTH = 2000
-_COLOUR_OR_CURSOR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _CLEAR_LINE = "\r\x1b[K"
 
 
@@ -114,7 +113,7 @@ class Relay(threading.Thread):
         secrets, held = self._console.secrets, ""
         with self._lines:
             while line := held + (piece := self._lines.readline(LINE_LIMIT)):
-                text, held = secrets.hide(_COLOUR_OR_CURSOR.sub("", line).rstrip("\r\n")), ""
+                text, held = secrets.hide(re_ansi.sub("", line).rstrip("\r\n")), ""
                 if len(piece) == LINE_LIMIT and piece[-1] not in "\r\n":
                     text, held = secrets.cut(text)
                 progress = line.endswith("\r")
