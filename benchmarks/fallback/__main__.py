@@ -15,7 +15,7 @@ import torch
 
 import crosscard
 from benchmarks.fallback.rounding import VARIABLE, digest, rounded
-from crosscard.bench.methods import synchronize
+from crosscard.bench.rig import synchronize
 from crosscard.bench.vllm.model import config_for, groups_for
 from crosscard.bench.weights import Weights
 from tests.vllm import serving

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from crosscard.bench import show
-from crosscard.bench.rows import Results, rows_for
+from crosscard.bench.rows import Results, Task
+from crosscard.bench.suites import SUITES
 from crosscard.bench.weights import Weights, decoder_shapes
 from tests.commands import crosscard
 
@@ -22,8 +23,9 @@ def test_every_row_runs_and_is_shown(tmp_path, capsys):
     done = bench("--device", "cpu", "--size", 0.004, "--repeats", 1, "--json", "--chart", tmp_path / "chart.png")
     assert done.returncode == 0, done.stderr
     rows = {row["key"]: row for row in json.loads(done.stdout)["rows"]}
-    assert list(rows) == [row.key for row in rows_for("cpu", several_cards=False)]
-    assert all(row["against_gloo"] == pytest.approx(rows["gloo"]["seconds"] / row["seconds"]) for row in rows.values())
+    assert list(rows) == [row.key for row in SUITES["transport"].rows(Task("transport", "cpu", 1, 1, 1), False)]
+    for row in rows.values():
+        assert row["against"] == {"gloo": pytest.approx(rows["gloo"]["seconds"] / row["seconds"])}
     assert rows["delta-3"]["report"]["changed"] == pytest.approx(0.03, rel=0.05)
     assert rows["over-gloo"]["report"]["paths"] == ["gloo (host to host)"]
     assert f"[{len(rows)}/{len(rows)}]" in done.stderr

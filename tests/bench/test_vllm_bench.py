@@ -6,14 +6,12 @@ import msgspec
 import pytest
 import torch
 
-from crosscard.bench import show
-from crosscard.bench.rows import Result as MovedResult
-from crosscard.bench.rows import Results as MovedResults
-from crosscard.bench.rows import rows_for as transport_rows
-from crosscard.bench.vllm import rows
-from crosscard.bench.vllm import show as server_show
+from crosscard import Report
+from crosscard.bench import show, suites
+from crosscard.bench.rows import Result, Results, Task, compare
+from crosscard.bench.runner import Bench
 from crosscard.bench.vllm.model import groups_for
-from crosscard.sync.report import Report
+from crosscard.cards import Card, Inventory
 from tests.commands import crosscard
 from tests.vllm import serving
 
@@ -26,13 +24,13 @@ def test_the_whole_sync_is_timed_through_a_real_server(capsys):
     done = run(command, env=serving.environment(VLLM_CPU_KVCACHE_SPACE=None), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     gloo, delta, background, busy = json.loads(done.stdout)["rows"]
-    assert delta["against_gloo"] == pytest.approx(gloo["seconds"] / delta["seconds"])
+    assert delta["against"]["gloo"] == pytest.approx(gloo["seconds"] / delta["seconds"])
     assert delta["report"]["changed"] == pytest.approx(0.01, rel=0.1)
     assert 0 < delta["pause_seconds"] < delta["seconds"]
     assert 0 < background["held_seconds"] < background["seconds"]
     assert busy["stall_seconds"] is not None
-    assert busy["against_gloo"] is None  # which ran with no requests
-    server_show.print_table(msgspec.json.decode(done.stdout, type=rows.Results))
+    assert busy["against"] == {}  # which ran with no requests
+    show.print_table(msgspec.json.decode(done.stdout, type=Results))
     assert "--enforce-eager" in capsys.readouterr().out
 
 
@@ -41,40 +39,50 @@ def test_the_default_model_is_qwen_1_5b():
     assert (len(shapes), sum(torch.Size(shape).numel() for shape in shapes)) == (338, 1_543_714_304)
 
 
-def test_each_ratio_is_to_the_quickest_baseline_under_the_same_load(monkeypatch):
-    monkeypatch.setattr(rows, "vllm_release", lambda: (0, 31))
-    planned = rows.rows_for("cuda", 1e9)
-    seconds = {"gloo": 100, "ipc": 30, "ipc-packed": 20, "busy-ipc": 60, "auto-1": 2, "busy-1": 3}
-    results = [rows.Result(key, key, each, each, [each]) for key, each in seconds.items()]
-    rows.compare(planned, results)
-    assert [(each.against_gloo, each.against_ipc) for each in results[-2:]] == [(50, 10), (None, 20)]
-
-
-def test_an_adapter_is_set_against_the_file_and_a_merge_against_dense(monkeypatch, capsys):
+@pytest.fixture
+def planned(monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
-    seconds = {"file": 12, "adapter": 1, "dense": 8, "merge": 2}
-    results = [
-        rows.Result(row.key, row.label, seconds[row.key], 0, [], extra_bytes=50 * seconds[row.key])
-        for row in rows.lora_rows()
-    ]
-    rows.compare(rows.lora_rows(), results)
-    assert [each.against_baseline for each in results] == [None, 12, None, 4]
-    server_show.print_lora_table(rows.Results("cuda", ["H100"], "2.13", "0.31", [], 1000, 1, results))
+    monkeypatch.setattr(suites, "vllm_release", lambda: (0, 31))
+    return lambda suite, device="cuda": suites.SUITES[suite].rows(Task(suite, device, 1e9, 1, 1), True)
+
+
+def test_each_ratio_is_to_the_quickest_baseline_under_the_same_load(planned):
+    seconds = {"gloo": 100, "ipc": 30, "ipc-packed": 20, "ipc-whole": None, "busy-ipc": 60, "auto-1": 2, "busy-1": 3}
+    results = [Result(key, key, each) for key, each in seconds.items()]
+    compare(planned("vllm"), results)
+    assert [each.against for each in results[-2:]] == [{"gloo": 50, "ipc": 10}, {"ipc": 20}]
+
+
+def test_an_adapter_is_set_against_the_file_and_a_merge_against_dense(planned, capsys):
+    rows, seconds = planned("lora"), {"file": 12, "adapter": 1, "dense": 8, "merge": 2}
+    results = [Result(row.key, row.label, seconds[row.key], extra_card_bytes=50 * seconds[row.key]) for row in rows]
+    compare(rows, results)
+    assert [each.against for each in results] == [{}, {"file": 12}, {}, {"dense": 4}]
+    show.print_table(Results("lora", "cuda", ["H100"], "2.13", 1000, 1, results, vllm="0.31"))
     assert "crosscard, adapter 1,000.0 12.0x 5.0%" in " ".join(capsys.readouterr().out.split())
 
 
-def test_every_row_takes_one_line_at_80_columns(monkeypatch, capsys):
-    monkeypatch.setenv("COLUMNS", "80")
-    monkeypatch.setattr(rows, "vllm_release", lambda: (0, 31))
+@pytest.mark.parametrize("suite", suites.SUITES)
+def test_every_row_takes_one_line_at_80_columns(suite, planned, capsys):
     report = Report(1, "delta", 30_000_000_000, 1.0, stages=dict.fromkeys(["encode", "download", "upload"], 1.0))
-    served = [rows.Result(row.key, row.label, 12, 12, [], 12, 12, report, 999, 999) for row in rows.rows_for("cuda", 1)]
-    moved = [MovedResult(row.key, row.label, 12, [], 999, report, 4.2) for row in transport_rows("cuda", True)]
-    server_show.print_table(rows.Results("cuda", ["H100"], "2.13", "0.31", [], 1, 1, served))
-    show.print_table(MovedResults("cuda", ["H100"], "2.13", 1, 1, 1, moved))
+    against = dict.fromkeys(["gloo", "ipc", "file", "dense"], 999)
+    rows = [Result(row.key, row.label, 12, [], report, against, 12, 12, 12, 4.2, 1, 1) for row in planned(suite)]
+    show.print_table(Results(suite, "cuda", ["H100"], "2.13", 1, 1, rows))
     lines = capsys.readouterr().out.splitlines()
     assert max(map(len, lines)) <= 80
-    for row in *served, *moved:
+    for row in rows:
         assert any(line.startswith(row.label) and "12,000.0" in line for line in lines), row.label
+
+
+def test_each_process_sees_one_card_but_for_the_cards_own_collective(planned, tmp_path):
+    cards = tuple(Card(at, "B580", str(at), device="xpu", index=at) for at in range(2))
+    bench = Bench(Task("transport", "xpu", 1e9, 1, 1), Inventory("xpu", cards), [])
+    rows, seen = {row.key: row for row in planned("transport", "xpu")}, {}
+    for key in "dense", "over-xccl":
+        roles = json.loads(crosscard(*bench.command([rows[key]], tmp_path)[3:], "--dry-run", "--json").out)["roles"]
+        env = [roles[name]["env"] for name in ("trainer", "server")]
+        seen[key] = [(each.get("ZE_AFFINITY_MASK"), each.get("VLLM_XPU_DEVICE_OFFSET")) for each in env]
+    assert seen == {"dense": [("0", None), ("1", None)], "over-xccl": [(None, None), (None, "1")]}
 
 
 @pytest.mark.parametrize("options", [["--server-flags=--enforce-eager"], ["--vllm", "--receivers=2"], ["--lora"]])

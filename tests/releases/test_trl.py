@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from crosscard.bench.vllm.rows import vllm_release
+from crosscard.bench.vllm.command import vllm_release
 from tests.lora.adapters import scores
 from tests.releases.launched import Launched
 from tests.vllm import models, serving

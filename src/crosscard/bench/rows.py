@@ -1,13 +1,13 @@
-"""What the benchmark measures, and the results it gives."""
+"""What a benchmark measures, and the results it gives."""
 
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
-from crosscard.sync.report import Report
+from crosscard import Report
 
-BASELINE = "gloo"
+SuiteName = Literal["transport", "vllm", "lora"]
 
 
 class Row(msgspec.Struct, frozen=True):
@@ -15,82 +15,95 @@ class Row(msgspec.Struct, frozen=True):
 
     key: str
     label: str
-    method: Literal["link", "duplex", "broadcast", "broadcast-in-flight", "safetensors", "crosscard"] = "crosscard"
-    transport: Literal["shm", "xccl", "nccl", "gloo"] = "shm"
-    delta: bool | Literal["auto"] = False
+    method: str = "crosscard"
+    """Which of its suite's methods."""
+    against: tuple[str, ...] = ("gloo", "ipc")
+    """The methods that are its baselines."""
     share: float = 1.0
     """Of the values, changed before each sync."""
+    launch: Literal["plain", "all-cards", "ipc"] = "plain"
+    """Rows that need their processes started in another way run apart."""
+    transport: Literal["shm", "xccl", "nccl", "gloo"] = "shm"
+    delta: bool | Literal["auto"] = False
     pinned: bool = True
     stream: bool = False
+    pause: Literal["wait", "keep", "continue"] = "wait"
+    """With any but `wait`, requests are running."""
+    background: bool = False
+    """Whether the call is `send_async`."""
+    buffer_bytes: int | None = None
+    """The size of the `ipc` engine's packed buffer, or None for a handle to each tensor."""
+
+    @property
+    def busy(self) -> bool:
+        return self.pause != "wait"
+
+    @property
+    def needs_slot(self) -> bool:
+        """Whether the server must run with --enable-lora."""
+        return self.method in ("file", "adapter")
 
 
-class Task(msgspec.Struct):
-    """What one process is to do."""
+class Task(msgspec.Struct, frozen=True):
+    """What a benchmark's processes are to do."""
 
-    rank: int
-    ranks: int
+    suite: SuiteName
     device: str
     nbytes: float
-    rows: list[Row]
     repeats: int
     timeout: float
-    folder: str
+    receivers: int = 1
+    rows: list[Row] = []
+    folder: str = ""
 
 
 class Result(msgspec.Struct):
-    """What was measured for one row."""
+    """What was measured for one row. Each time is a median, in seconds."""
 
     key: str
     label: str
     seconds: float | None = None
-    """The median."""
     samples: list[float] = []
-    against_gloo: float | None = None
     report: Report | None = None
     """The sender's report of the median sync."""
+    against: dict[str, float] = {}
+    """How many times as fast as the quickest row of each baseline method under the same load."""
+    pause_seconds: float | None = None
+    stall_seconds: float | None = None
+    """With requests running: the longest gap between two tokens, less the usual gap."""
+    held_seconds: float | None = None
+    """How long `send_async` held the trainer."""
     bytes_per_change: float | None = None
     extra_host_bytes: int | None = None
     extra_card_bytes: int | None = None
-    """The most that any one process took beyond its weights."""
+    """The most that any one process, but a server, took beyond its weights."""
     error: str | None = None
 
 
 class Results(msgspec.Struct):
     """A whole run, as `bench --json` prints it."""
 
+    suite: SuiteName
     device: str
     hardware: list[str]
     torch: str
     bytes: int
     tensors: int
-    receivers: int
     rows: list[Result]
+    receivers: int = 1
+    vllm: str | None = None
+    server_flags: list[str] = []
 
 
 def shared_file(folder: Path) -> Path:
     return Path("/dev/shm", f"{folder.name}.safetensors")
 
 
-def rows_for(device: str, several_cards: bool) -> list[Row]:
-    card = device != "cpu"
-    rows = [
-        Row("link", "The link alone, one way" if card else "One memory copy", "link"),
-        Row(BASELINE, "gloo, per tensor", "broadcast"),
-        Row("gloo-in-flight", "gloo, all in flight", "broadcast-in-flight"),
-        Row("safetensors", "safetensors in /dev/shm", "safetensors"),
-        Row("dense", "crosscard dense, pinned ring" if card else "crosscard dense"),
-    ]
-    if card:
-        rows.insert(1, Row("duplex", "The link alone, both ways", "duplex"))
-        rows.append(Row("buffered", "crosscard dense, pinned buffers", pinned=False))
-    rows.append(Row("over-gloo", "crosscard dense over gloo", transport="gloo"))
-    if card and several_cards:
-        native: Literal["xccl", "nccl"] = "xccl" if device == "xpu" else "nccl"
-        rows.append(Row(f"over-{native}", f"crosscard dense over {native}", transport=native))
-    for percent in 100, 10, 3, 1:
-        share = percent / 100
-        rows.append(Row(f"auto-{percent}", f"crosscard, {percent}% changed", delta="auto", share=share))
-        if not card:  # here `auto` may prefer dense, so show what it chose between
-            rows.append(Row(f"delta-{percent}", f"crosscard, {percent}%, delta=True", delta=True, share=share))
-    rows.append(Row("stream-1", "crosscard, 1%, as a stream", delta="auto", share=0.01, stream=True))
-    return rows
+def compare(rows: list[Row], results: list[Result]) -> None:
+    """Fill in each result's ratios to its baselines."""
+    by_key = {row.key: row for row in rows}
+    timed = [(by_key[result.key], result, result.seconds) for result in results if result.seconds]
+    for row, result, seconds in timed:
+        for method in row.against:
+            if alike := [took for other, _, took in timed if (other.method, other.busy) == (method, row.busy)]:
+                result.against[method] = min(alike) / seconds

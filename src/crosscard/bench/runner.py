@@ -1,21 +1,30 @@
-"""Places the benchmark's processes on cards, and collects their results."""
+"""Starts a benchmark's processes through `crosscard run`, and collects their results."""
 
-import contextlib
+import json
+import math
 import os
-import queue
+import shlex
 import subprocess
 import sys
 import tempfile
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 
 import msgspec
 
-from crosscard.bench.rows import BASELINE, Result, Results, Row, Task, shared_file
+from crosscard import CrosscardError, DeadlineError, UsageError
+from crosscard.bench.rows import Result, Results, Row, Task, compare, shared_file
+from crosscard.bench.suites import SUITES
+from crosscard.bench.vllm.command import server_command
+from crosscard.bench.vllm.model import config_for
 from crosscard.cards import Inventory, apply_changes, inventory_for
-from crosscard.errors import CrosscardError, DeadlineError, UsageError
+
+_STARTUP_SECONDS = 1800
+# All stays on this host, and vLLM's own client, which is a baseline, sends no key.
+_CHANGES = {"GLOO_SOCKET_IFNAME": "lo", "CROSSCARD_ADDRESS": None, "VLLM_API_KEY": None}
 
 
 def find_cards(device: str) -> Inventory | None:
@@ -28,85 +37,82 @@ def find_cards(device: str) -> Inventory | None:
     return inventory
 
 
-def hardware_names(inventory: Inventory | None, cards: Sequence[int]) -> list[str]:
-    if inventory is None:
-        return [f"{len(os.sched_getaffinity(0))} CPU cores"]
-    return [inventory.visible[index].name for index in sorted(set(cards))]
-
-
 @dataclass(frozen=True)
 class Bench:
-    """Times rows between a sending process and its receivers."""
+    """Times a task's rows between a trainer and its receivers. `inventory` is None for the CPU."""
 
+    task: Task
     inventory: Inventory | None
-    """None for the CPU."""
-    nbytes: float
-    receivers: int
-    repeats: int
-    timeout: float
+    server_flags: list[str]
 
-    def run(self, rows: Sequence[Row], starting: Callable[[Row], None]) -> Results:
-        """Each process sees one card, as under layout `mask`. A card's own collective needs all, so it runs apart."""
-        masked = [row for row in rows if row.transport not in ("xccl", "nccl")]
-        results = self._run_together(masked, starting, masked=True)
-        for row in rows:
-            if row not in masked:
-                try:
-                    results.rows += self._run_together([row], starting, masked=False).rows
-                except CrosscardError as error:
-                    results.rows.append(Result(row.key, row.label, error=str(error)))
-        order = [row.key for row in rows]
-        results.rows.sort(key=lambda result: order.index(result.key))
-        baseline = next((result.seconds for result in results.rows if result.key == BASELINE), None)
-        for result in results.rows:
-            result.against_gloo = baseline / result.seconds if baseline and result.seconds else None
-        results.hardware = hardware_names(self.inventory, self._cards())
-        return results
+    def run(self, progress: Callable[[str], None]) -> Results:
+        task, suite = self.task, SUITES[self.task.suite]
+        done: dict[str, Result] = {}
+        for launch in dict.fromkeys(row.launch for row in task.rows):
+            rows, first = [row for row in task.rows if row.launch == launch], not done
+            progress(f"Starting {'vLLM' if suite.served else 'processes'} for {', '.join(row.key for row in rows)}")
+            try:
+                for result in self._results(rows):
+                    done[result.key] = result
+                    progress(f"[{len(done)}/{len(task.rows)}] {result.label}")
+            except CrosscardError as error:
+                if first:  # a later failure must not cost what has been measured
+                    raise
+                done = {row.key: Result(row.key, row.label, error=str(error)) for row in rows} | done
+        results = [done[row.key] for row in task.rows]
+        compare(task.rows, results)
+        sizes = [2 * math.prod(shape) for group in suite.shapes(task.nbytes) for shape in group.values()]
+        hardware = [f"{len(os.sched_getaffinity(0))} CPU cores"]
+        if self.inventory:
+            hardware = [self.inventory.visible[index].name for index in sorted({0, *self._receivers_cards()})]
+        served = task.receivers, version("vllm") if suite.served else None, self.server_flags
+        return Results(task.suite, task.device, hardware, version("torch"), sum(sizes), len(sizes), results, *served)
 
-    def _cards(self) -> list[int]:
-        count = len(self.inventory.together) if self.inventory else 1
-        return [0, *(1 + rank % (count - 1) if count > 1 else 0 for rank in range(self.receivers))]
+    def command(self, rows: list[Row], folder: Path) -> list[str]:
+        """Each process sees one card, but a card's own collective needs all, and `ipc` the trainer's."""
+        launch, worker = rows[0].launch, [sys.executable, "-m", "crosscard.bench.worker", str(folder / "task")]
+        command = [sys.executable, "-m", "crosscard", "run", "--device", self.task.device, "--no-probe"]
+        command += ["--share-cards", "--startup-timeout", str(_STARTUP_SECONDS)]
+        command += ["--layout", "index"] if launch == "all-cards" else []
+        command += ["--trainer", shlex.join([*worker, "0"]), "--trainer-cards", "0"]
+        for rank, card in enumerate(self._receivers_cards(), start=1):
+            served = SUITES[self.task.suite].served
+            receiver = [*server_command(rows), *self.server_flags] if served else [*worker, str(rank)]
+            command += ["--server", shlex.join(receiver), "--server-cards", str(0 if launch == "ipc" else card)]
+        return command
 
-    def _run_together(self, rows: list[Row], starting: Callable[[Row], None], masked: bool) -> Results:
-        with tempfile.TemporaryDirectory(prefix="crosscard-") as folder, contextlib.ExitStack() as stack:
-            stack.callback(shared_file(Path(folder)).unlink, missing_ok=True)
-            workers = []
-            for rank, card in enumerate(self._cards()):
-                device, changes = "cpu", {}
-                if self.inventory:
-                    device = f"{self.inventory.device}:{0 if masked else card}"
-                    changes = self.inventory.show([card]) if masked else {}
-                task = Task(rank, self.receivers + 1, device, self.nbytes, rows, self.repeats, self.timeout, folder)
-                workers.append(stack.enter_context(_worker(task, changes)))
-            lines: queue.Queue[bytes] = queue.Queue()
-            threading.Thread(target=lambda: list(map(lines.put, workers[0].stdout or ())), daemon=True).start()
-            results = msgspec.json.decode(self._next(lines, workers, folder), type=Results)
-            for row in rows:
-                starting(row)
-                results.rows.append(msgspec.json.decode(self._next(lines, workers, folder), type=Result))
-            return results
+    def _receivers_cards(self) -> list[int]:
+        others = len(self.inventory.together) - 1 if self.inventory else 0
+        return [1 + rank % others if others else 0 for rank in range(self.task.receivers)]
 
-    def _next(self, lines: queue.Queue[bytes], workers: Sequence[subprocess.Popen[bytes]], folder: str) -> bytes:
-        patience = self.timeout * (self.repeats + 3)
-        for _ in range(int(patience * 10) + 1):
-            with contextlib.suppress(queue.Empty):
-                if (line := lines.get(timeout=0.1)).startswith(b"{"):  # drivers print to stdout too
-                    return line
-            if failed := [rank for rank, worker in enumerate(workers) if worker.poll()]:
-                logs = (Path(folder, f"{rank}.log").read_text(errors="replace").splitlines() for rank in failed)
-                ends = [f"Process {rank}: " + "\n".join(log[-12:]) for rank, log in zip(failed, logs, strict=True)]
-                raise CrosscardError("\n".join(["The benchmark failed. Try a smaller --size, or run doctor.", *ends]))
-        raise DeadlineError(f"A row took more than {patience:g} s. Raise --timeout, or lower --size.")
+    def _results(self, rows: list[Row]) -> Iterator[Result]:
+        with tempfile.TemporaryDirectory(prefix="crosscard-") as name:
+            folder = Path(name)
+            task = msgspec.structs.replace(self.task, rows=rows, folder=name)
+            (folder / "task").write_bytes(msgspec.json.encode(task))
+            (folder / "config.json").write_text(json.dumps(config_for(task.nbytes)))
+            (folder / "results").touch()
+            command, env = self.command(rows, folder), apply_changes(os.environ, _CHANGES)
+            with (folder / "log").open("wb") as log:
+                run = subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=subprocess.STDOUT)
+            try:
+                yield from self._collect(run, len(rows), folder)
+            finally:
+                run.terminate()
+                run.wait(self.task.timeout + 60)
+                shared_file(folder).unlink(missing_ok=True)
 
-
-@contextlib.contextmanager
-def _worker(task: Task, changes: Mapping[str, str | None]) -> Iterator[subprocess.Popen[bytes]]:
-    command = [sys.executable, "-m", "crosscard.bench.worker", msgspec.json.encode(task).decode()]
-    env = apply_changes(os.environ, {**changes, "GLOO_SOCKET_IFNAME": "lo"})
-    with open(f"{task.folder}/{task.rank}.log", "wb") as log:
-        worker = subprocess.Popen(command, env=env, stdout=log if task.rank else subprocess.PIPE, stderr=log)
-    try:
-        yield worker
-    finally:
-        worker.kill()
-        worker.wait(task.timeout)
+    def _collect(self, run: subprocess.Popen[bytes], count: int, folder: Path) -> Iterator[Result]:
+        patience, seen = self.task.timeout * (self.task.repeats + 3), 0
+        deadline = time.monotonic() + patience + (_STARTUP_SECONDS if SUITES[self.task.suite].served else 0)
+        while seen < count:
+            time.sleep(0.25)
+            ended = run.poll() is not None
+            for line in (folder / "results").read_bytes().split(b"\n")[seen:-1]:
+                yield msgspec.json.decode(line, type=Result)
+                seen, deadline = seen + 1, time.monotonic() + patience
+            if ended and seen < count:
+                last = (folder / "log").read_text(errors="replace").splitlines()[-80:]
+                raise CrosscardError("\n".join([*last, "The benchmark failed. Try a smaller --size, or run doctor."]))
+            if time.monotonic() > deadline:
+                raise DeadlineError(f"A row took more than {patience:g} s. Raise --timeout, or lower --size.")

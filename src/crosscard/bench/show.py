@@ -1,6 +1,5 @@
-"""The benchmark's results as a table, and as a chart."""
+"""A benchmark's results as a table, and as a chart."""
 
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rich import box
@@ -9,88 +8,69 @@ from rich.table import Table
 from rich.text import Text
 
 from crosscard.bench.rows import Result, Results
-from crosscard.bench.vllm.rows import Result as ServerResult
-from crosscard.sync.report import Report
+from crosscard.bench.suites import SUITES
 from crosscard.text import printable
 
 
-def title(results: Results) -> str:
-    several = f", to {results.receivers} receivers," if results.receivers > 1 else ""
-    return (
-        f"{results.bytes / 1e9:.2f} GB in {results.tensors} bf16 tensors{several} on {' and '.join(results.hardware)}"
-    )
-
-
 def print_table(results: Results) -> None:
-    table = new_table("Path", "ms", "vs gloo", "Sent as", "Wire MB", "B/change")
-    for result in results.rows:
-        table.add_row(result.label, *_cells(result))
-    console = Console()
-    console.print(Text(printable(f"{title(results)}, torch {results.torch}. Medians; every sync checked bit for bit.")))
-    console.print(table)
-    for result in results.rows:
-        if result.error:
-            console.print(Text(f"{result.key} did not run: {printable(result.error)}"))
-    print_stages(console, {result.key: result.report for result in results.rows})
-
-
-def new_table(label: str, *figures: str) -> Table:
     """Narrow enough for 80 columns, with each row on one line."""
+    suite, console = SUITES[results.suite], Console(highlight=False)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    table.add_column(label)
-    for heading in figures:
+    table.add_column("Sync")
+    for heading in suite.columns:
         table.add_column(heading, justify="right", no_wrap=True)
-    return table
-
-
-def print_stages(console: Console, reports: Mapping[str, Report | None]) -> None:
-    grid = Table.grid(padding=(0, 2))
-    for key, report in reports.items():
-        if report:
-            stages = (f"{name}={milliseconds(seconds)}" for name, seconds in report.stages.items())
-            grid.add_row(key, ", ".join(stages))
-    if grid.rows:
-        console.print("\nStages in ms (the sender's overlap the receiver's):", grid)
-
-
-def milliseconds(seconds: float | None) -> str:
-    return "" if seconds is None else f"{seconds * 1e3:,.1f}"
-
-
-def ratio(value: float | None) -> str:
-    return f"{value:.1f}x" if value else ""
-
-
-def _cells(result: Result) -> list[str]:
-    report = result.report
-    return [
-        milliseconds(result.seconds) or "not run",
-        ratio(result.against_gloo),
-        report.mode if report else "",
-        f"{report.wire_bytes / 1e6:,.1f}" if report else "",
-        f"{result.bytes_per_change:.2f}" if result.bytes_per_change else "",
-    ]
+    stages = Table.grid(padding=(0, 2))
+    for row in results.rows:
+        table.add_row(row.label, *map(_cells(row, results).get, suite.columns))
+        if row.report:
+            stages.add_row(row.key, ", ".join(f"{name}={_ms(took)}" for name, took in row.report.stages.items()))
+    heading = " ".join([f"{_title(results)}, torch {results.torch}", *results.server_flags])
+    errors = (Text(f"{row.key} did not run: {printable(row.error)}") for row in results.rows if row.error)
+    console.print(Text(printable(heading)), table, suite.note, *errors, sep="\n")
+    if stages.rows:
+        console.print("\nStages in ms (the sender's overlap the receiver's):", stages)
 
 
 def draw_chart(results: Results, path: Path) -> None:
-    draw_bars(title(results), results.rows, path)
-
-
-def draw_bars(heading: str, results: Sequence[Result | ServerResult], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    rows = [result for result in results if result.seconds]
+    rows = [row for row in results.rows if row.seconds]
     figure = Figure(figsize=(9, 1.2 + 0.33 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    times = [(result.seconds or 0) * 1e3 for result in rows]
-    colours = ["#0b6bcb" if result.report else "#9aa3ad" for result in rows]
-    bars = axes.barh([result.label for result in rows], times, color=colours)
-    ratios = [f" ({result.against_gloo:.1f}\N{MULTIPLICATION SIGN})" if result.against_gloo else "" for result in rows]
-    axes.bar_label(bars, [f"{ms:,.1f} ms{ratio}" for ms, ratio in zip(times, ratios, strict=True)], padding=4)
+    times = [(row.seconds or 0) * 1e3 for row in rows]
+    colours = ["#0b6bcb" if row.report else "#9aa3ad" for row in rows]
+    bars = axes.barh([row.label for row in rows], times, color=colours)
+    ratios = ([f"({ratio:.1f}\N{MULTIPLICATION SIGN} {name})" for name, ratio in row.against.items()] for row in rows)
+    labels = [" ".join([f"{ms:,.1f} ms", *each[:1]]) for ms, each in zip(times, ratios, strict=True)]
+    axes.bar_label(bars, labels, padding=4)
     axes.set_xscale("log")
-    axes.set_xlim(min(times, default=1) / 3, max(times, default=1) * 8)
-    axes.set_xlabel("Milliseconds a sync, on a log scale (in brackets, speed against gloo)")
+    axes.set_xlim(min(times, default=1) / 3, max(times, default=1) * 10)
+    axes.set_xlabel("Milliseconds a sync, on a log scale (in brackets, speed against a baseline)")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(heading, parse_math=False)
+    figure.suptitle(_title(results), parse_math=False)
     figure.savefig(path, dpi=130)
+
+
+def _title(results: Results) -> str:
+    several = f", to {results.receivers} receivers," if results.receivers > 1 else ""
+    what = f"into vLLM {results.vllm}" if results.vllm else f"in {results.tensors} bf16 tensors{several}"
+    return f"{results.bytes / 1e9:.2f} GB {what} on {' and '.join(results.hardware)}"
+
+
+def _cells(row: Result, results: Results) -> dict[str, str]:
+    extra = row.extra_host_bytes if results.device == "cpu" else row.extra_card_bytes
+    return {
+        "ms": _ms(row.seconds) or "not run",
+        "Pause ms": _ms(row.pause_seconds),
+        "Held ms": _ms(row.held_seconds),
+        "Stall ms": _ms(row.stall_seconds),
+        "Sent as": row.report.mode if row.report else "",
+        "Wire MB": f"{row.report.wire_bytes / 1e6:,.1f}" if row.report else "",
+        "B/change": f"{row.bytes_per_change:.2f}" if row.bytes_per_change else "",
+        "Memory": "" if extra is None else f"{extra / results.bytes:.1%}",
+    } | {f"vs {method}": f"{ratio:.1f}x" for method, ratio in row.against.items()}
+
+
+def _ms(seconds: float | None) -> str:
+    return "" if seconds is None else f"{seconds * 1e3:,.1f}"

@@ -2,22 +2,13 @@
 
 import shlex
 import sys
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Protocol, TypeVar
+from typing import Annotated
 
 import typer
 
 from crosscard.errors import UsageError
-
-
-class _Keyed(Protocol):
-    @property
-    def key(self) -> str: ...
-
-
-AnyRow = TypeVar("AnyRow", bound=_Keyed)
 
 
 def bench(
@@ -41,11 +32,9 @@ def bench(
     import msgspec
 
     from crosscard.bench import show
-    from crosscard.bench.rows import Results, rows_for
+    from crosscard.bench.rows import SuiteName, Task
     from crosscard.bench.runner import Bench, find_cards
-    from crosscard.bench.vllm import rows as server_rows
-    from crosscard.bench.vllm import show as server_show
-    from crosscard.bench.vllm.runner import ServerBench
+    from crosscard.bench.suites import SUITES
 
     for module in ["torch", *(["matplotlib"] if chart else [])]:
         if find_spec(module) is None:
@@ -59,25 +48,20 @@ def bench(
         raise UsageError("--lora needs PEFT in this environment. Run `pip install peft`.")
     inventory = find_cards(device)
     kind, nbytes = inventory.device if inventory else "cpu", 1e9 * (size or (3.09 if inventory else 0.3))
-
-    results: Results | server_rows.Results
-    if vllm:
-        chosen = _chosen(server_rows.lora_rows() if lora else server_rows.rows_for(kind, nbytes), only)
-        results = ServerBench(inventory, nbytes, repeats, timeout, flags, lora).run(chosen, _say)
-        table = server_show.print_lora_table if lora else server_show.print_table
-        title, print_table = server_show.title(results), partial(table, results)
-    else:
-        rows = _chosen(rows_for(kind, bool(inventory and len(inventory.together) > receivers)), only)
-        results = Bench(inventory, nbytes, receivers, repeats, timeout).run(
-            rows, lambda row: _say(f"[{rows.index(row) + 1}/{len(rows)}] {row.label}")
-        )
-        title, print_table = show.title(results), partial(show.print_table, results)
+    suite: SuiteName = "lora" if lora else "vllm" if vllm else "transport"
+    task = Task(suite, kind, nbytes, repeats, timeout, receivers)
+    rows = SUITES[suite].rows(task, bool(inventory and len(inventory.together) > receivers))
+    keys = only.replace(",", " ").split()
+    if unknown := set(keys) - {row.key for row in rows}:
+        raise UsageError(f"--only names {sorted(unknown)}. This host has {', '.join(row.key for row in rows)}.")
+    task = msgspec.structs.replace(task, rows=[row for row in rows if row.key in keys or not keys])
+    results = Bench(task, inventory, flags).run(lambda text: print(text, file=sys.stderr, flush=True))
     if as_json:
         print(msgspec.json.format(msgspec.json.encode(results).decode()))
     else:
-        print_table()
+        show.print_table(results)
     if chart:
-        show.draw_bars(title, results.rows, chart)
+        show.draw_chart(results, chart)
 
 
 def _server_flags(typed: str, vllm: bool, receivers: int) -> list[str]:
@@ -91,14 +75,3 @@ def _server_flags(typed: str, vllm: bool, receivers: int) -> list[str]:
         return shlex.split(typed)
     except ValueError as error:
         raise UsageError(f"--server-flags is {typed!r} ({error}). Quote it as for a shell.") from None
-
-
-def _chosen(rows: list[AnyRow], only: str) -> list[AnyRow]:
-    keys = only.replace(",", " ").split()
-    if unknown := set(keys) - {row.key for row in rows}:
-        raise UsageError(f"--only names {sorted(unknown)}. This host has {', '.join(row.key for row in rows)}.")
-    return [row for row in rows if row.key in keys or not keys]
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)

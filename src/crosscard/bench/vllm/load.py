@@ -7,20 +7,46 @@ prints the arrival times as JSON.
 
 import json
 import select
+import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import closing
-from itertools import islice
+from contextlib import closing, contextmanager
+from itertools import islice, pairwise
 from urllib.parse import urlsplit
 
 from urllib3.connection import HTTPConnection
 
+from crosscard.bench.vllm.command import REQUESTS
 from crosscard.bench.vllm.model import MAX_TOKENS
-from crosscard.bench.vllm.rows import REQUESTS
 
 _PROMPT_TOKENS = 128
 _SETTLING_TOKENS = 8
+
+
+class Load(subprocess.Popen[bytes]):
+    """The trainer's handle on that process. Each of its waits is bounded by its own socket's timeout."""
+
+    def __init__(self, url: str, timeout: float) -> None:
+        command = [sys.executable, "-m", __name__, url, str(timeout)]
+        super().__init__(command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Afterwards, `stall` is the longest gap between tokens, less the usual one."""
+        self._ask()
+        started = time.monotonic()
+        yield
+        gaps = [(after, after - before) for before, after in pairwise(json.loads(self._ask()))]
+        usual = statistics.median(gap for at, gap in gaps if at <= started)
+        self.stall: float = max(gap for at, gap in gaps if at > started) - usual
+
+    def _ask(self) -> bytes:
+        assert self.stdin
+        assert self.stdout
+        self.stdin.write(b"\n")
+        return self.stdout.readline()
 
 
 def main(url: str, timeout: float) -> None:
