@@ -10,7 +10,8 @@ from safetensors.torch import save_file
 from crosscard import UsageError
 from crosscard.checkpoint import files
 from crosscard.checkpoint.files import Checkpoint
-from crosscard.checkpoint.locate import locate
+from crosscard.checkpoint.locate import is_adapter, locate
+from crosscard.cli import status
 from tests.commands import crosscard
 from tests.ports import free_port
 
@@ -38,11 +39,78 @@ def assert_holds_the_weights(path):
 
 
 @pytest.mark.parametrize("mapped", [1, 1 << 20])
-def test_shards_are_read_through_their_index_and_not_a_stale_file(folder, mapped, monkeypatch):
+def test_shards_are_read_through_their_index(folder, mapped, monkeypatch):
     monkeypatch.setattr(files, "_MAPPED_BYTES", mapped)
-    save_file({"a": torch.zeros(2, 3)}, folder / "model.safetensors")
     assert_holds_the_weights(folder)
     assert_holds_the_weights(folder / INDEX)
+
+
+@pytest.mark.parametrize("sizes", [("1KB", "1GB"), ("1GB", "1KB")], ids=["then whole", "then in shards"])
+def test_a_folder_that_was_saved_twice_never_gives_the_older_model(sizes, tmp_path):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    for size in sizes:
+        model = GPT2LMHeadModel(GPT2Config(vocab_size=64, n_positions=8, n_embd=8, n_layer=1, n_head=1))
+        model.save_pretrained(tmp_path, max_shard_size=size)
+    assert (tmp_path / INDEX).exists() and (tmp_path / "model.safetensors").exists()
+    if size == "1KB":
+        with pytest.raises(UsageError, match=f"holds the model twice.*{INDEX} or .*model.safetensors"):
+            Checkpoint(tmp_path)
+    checkpoint = Checkpoint(tmp_path / INDEX if size == "1KB" else tmp_path)
+    assert torch.equal(checkpoint["transformer.wte.weight"], model.transformer.wte.weight)
+
+
+def test_the_names_of_a_compiled_model_are_those_that_a_sync_sends(tmp_path):
+    save_file({f"_orig_mod.{name}": each for name, each in WEIGHTS.items()}, tmp_path / "model.safetensors")
+    assert_holds_the_weights(tmp_path)
+    for excluded in "a", "_orig_mod.a":
+        assert set(Checkpoint(tmp_path, excluded.__ne__)) == {"b", "c", "empty"}
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_pickled_weights_are_read_whole_or_in_shards(tmp_path, zipped):
+    for file, tensors in SHARDS.items():
+        torch.save(tensors, tmp_path / f"{file}.bin", _use_new_zipfile_serialization=zipped)
+    homes = {name: f"{file}.bin" for file in SHARDS for name in SHARDS[file]}
+    (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": homes}))
+    assert_holds_the_weights(tmp_path)
+    (file := tmp_path / "whole" / "pytorch_model.bin").parent.mkdir()
+    torch.save(WEIGHTS | {"a": torch.nn.Parameter(WEIGHTS["a"])}, file, _use_new_zipfile_serialization=zipped)
+    assert_holds_the_weights(file.parent)
+    assert_holds_the_weights(file)
+    whole = file.read_bytes()
+    for size in range(0, len(whole), 7):
+        file.write_bytes(whole[:size])
+        with pytest.raises(UsageError, match=rf"\({size:,} bytes\) is truncated"):
+            Checkpoint(file)
+
+
+def test_a_pickle_runs_no_code_and_must_hold_tensors_alone(tmp_path):
+    class Code:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    for held, message in ({"a": Code()}, "no pickle of tensors alone"), ({"model": WEIGHTS}, "holds 'model'"):
+        torch.save(held, tmp_path / "pytorch_model.bin")
+        with pytest.raises(UsageError, match=message):
+            Checkpoint(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_folder_with_an_adapter_and_a_model_must_say_which(folder):
+    (folder / "adapter_config.json").write_text("{}")
+    for command in "push", "verify":
+        ended = crosscard(command, folder, "--server", f"127.0.0.1:{free_port()}")
+        assert f"mean: {folder / 'adapter_config.json'} or {folder / INDEX}." in ended.err
+    assert is_adapter(locate(str(folder / "adapter_config.json"))) and is_adapter(folder, has_base=True)
+    assert not is_adapter(locate(str(folder / INDEX)))
+
+
+@pytest.mark.parametrize(
+    ("wire", "shown"), [(229_800, "131.1 kB of weights"), (9_000, "131.1 kB of weights sent as 9.0 kB")]
+)
+def test_status_gives_the_size_sent_only_where_it_is_a_saving(wire, shown):
+    assert status.sizes(131_100, wire) == shown
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -113,8 +181,8 @@ def test_a_mistyped_path_is_not_sent_to_a_hub(typed, tmp_path, monkeypatch):
 @pytest.mark.parametrize("command", ["push", "verify"])
 def test_a_command_refuses_a_truncated_file_before_it_needs_a_server(folder, command):
     (folder / FIRST).write_bytes((folder / FIRST).read_bytes()[:-1])
-    status, _, error = crosscard(command, folder, "--server", f"127.0.0.1:{free_port()}")
-    assert status == 2 and "is truncated" in error
+    ended = crosscard(command, folder, "--server", f"127.0.0.1:{free_port()}")
+    assert ended.status == 2 and "is truncated" in ended.err
 
 
 @pytest.mark.parametrize("arguments", [["push", "."], ["verify", "."], ["status"]])

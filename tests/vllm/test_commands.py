@@ -103,6 +103,15 @@ def test_a_checkpoint_that_does_not_fit_is_refused_before_any_write(changed, tmp
     assert status() == before
 
 
+def test_push_and_verify_read_a_compiled_models_pickle_alike(server, changed, tmp_path):
+    torch.save(torch.compile(models.load(changed, torch.bfloat16)).state_dict(), tmp_path / "pytorch_model.bin")
+    (tmp_path / "config.json").symlink_to(changed / "config.json")
+    assert crosscard("push", tmp_path).status == 0
+    assert not any(server.rpc("differences_from", str(changed)))
+    assert crosscard("verify", tmp_path).status == 0
+    assert crosscard("push", models.SMOL).status == 0
+
+
 def test_verify_calls_another_model_unequal(tmp_path):
     ended = crosscard("verify", models.save_tiny("tied", tmp_path))
     assert ended.status == 1 and "of another model" in ended.out

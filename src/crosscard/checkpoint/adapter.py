@@ -7,12 +7,20 @@ from typing import Any
 import msgspec
 import torch
 
-from crosscard.checkpoint.files import Checkpoint, opened_whole
-from crosscard.checkpoint.locate import ADAPTER_CONFIG, locate, read_json
+from crosscard.checkpoint.files import Checkpoint, read_tensors
+from crosscard.checkpoint.locate import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    MODEL_WEIGHTS,
+    adapter_weights,
+    folder_of,
+    locate,
+    read_json,
+    tidied,
+)
 from crosscard.errors import MismatchError, UsageError
 from crosscard.sync.format.manifest import some
 
-_WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 
 
@@ -20,12 +28,12 @@ class _Config(msgspec.Struct):
     base_model_name_or_path: str | None = None
 
 
-def load_adapter(folder: Path, base: str | None) -> torch.nn.Module:
+def load_adapter(path: Path, base: str | None) -> torch.nn.Module:
     """The PEFT model, with all that the adapter's file holds. Its base stays in its files, which are mapped."""
-    from peft import PeftModel
+    from peft import PeftConfig, PeftModel
 
-    with opened_whole(folder / _WEIGHTS) as file:
-        saved = {name: file.get_tensor(name) for name in file.offset_keys()}
+    folder, file = folder_of(path), adapter_weights(path)
+    saved = read_tensors(file)
     if broken := [name for name, tensor in saved.items() if not tensor.isfinite().all()]:
         raise MismatchError(f"The adapter's {some(broken)} is not finite. Use one from before it diverged.")
     base = base or read_json(folder / ADAPTER_CONFIG, _Config).base_model_name_or_path
@@ -37,10 +45,15 @@ def load_adapter(folder: Path, base: str | None) -> torch.nn.Module:
         raise UsageError(f"The adapter's base model was not found; give it with --base. {error}") from error
     model = _load_base(home)
     _resize_vocabulary(model, saved)
-    try:
-        adapted = PeftModel.from_pretrained(model, str(folder), torch_device="cpu").eval()
-    except Exception as error:  # PEFT lets its own errors and torch's through
-        raise MismatchError(f"The adapter does not fit {base!r} ({error!s:.300}). Check --base.") from error
+    with tidied(folder, without={*ADAPTER_WEIGHTS, *MODEL_WEIGHTS} - {file.name}) as view:
+        try:
+            config = PeftConfig.from_pretrained(str(view))
+        except Exception as error:  # each kind of adapter has checks of its own
+            raise UsageError(f"PEFT cannot read {folder / ADAPTER_CONFIG} ({error!s:.300}). Correct it.") from error
+        try:
+            adapted = PeftModel.from_pretrained(model, str(view), config=config, torch_device="cpu").eval()
+        except Exception as error:  # PEFT lets its own errors and torch's through
+            raise MismatchError(f"The adapter does not fit {base!r} ({error!s:.300}). Check --base.") from error
     _load_the_rest(adapted, saved, base)
     return adapted  # type: ignore[no-any-return]
 
@@ -53,10 +66,15 @@ def _load_base(path: Path) -> Any:
     if kind is None:
         raise UsageError(f"{path} has no config.json that names one of transformers' models. Check --base.")
     transformers.logging.disable_progress_bar()
-    try:
-        model, loading = kind.from_pretrained(path, config=config, dtype="auto", output_loading_info=True)
-    except ImportError as error:  # as for a quantised one
-        raise UsageError(f"transformers cannot load the adapter's base from {path}: {error!s:.300}") from error
+    # Transformers would put an adapter that lies beside the model on it.
+    folder, others = folder_of(path), () if path.is_dir() else set(MODEL_WEIGHTS) - {path.name}
+    with tidied(folder, without={ADAPTER_CONFIG, *others}) as view:
+        source = view if path.is_dir() or path.name in MODEL_WEIGHTS else view / path.name
+        try:
+            model, loading = kind.from_pretrained(source, config=config, dtype="auto", output_loading_info=True)
+        except ImportError as error:  # as for a quantised one
+            raise UsageError(f"transformers cannot load the adapter's base from {path}: {error!s:.300}") from error
+    model.name_or_path = model.config.name_or_path = str(folder)
     if missing := sorted(loading["missing_keys"]):  # which are now random
         raise MismatchError(f"The adapter's base at {path} lacks {some(missing)}. Check --base.")
     return model

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from crosscard.checkpoint.files import Checkpoint
-from crosscard.checkpoint.locate import saved_json
+from crosscard.checkpoint.locate import folder_of, saved_json
 from crosscard.errors import MismatchError
 from crosscard.integrations.vllm.client import VLLMSync
 from crosscard.integrations.vllm.server import VLLMControl
@@ -43,11 +43,11 @@ class Pushed(NamedTuple):
 
 
 def push_adapter(
-    model: torch.nn.Module, folder: Path, version: int | None, compare_configs: bool, **options: Any
+    model: torch.nn.Module, path: Path, version: int | None, compare_configs: bool, **options: Any
 ) -> Pushed:
-    """`model` has the adapter that is saved in `folder`. `options` are `VLLMSync`'s."""
+    """`model` has the adapter that is saved at `path`. `options` are `VLLMSync`'s."""
     base = scoring.language_model(model)
-    expected = _Settings(base.config, folder, Path(base.name_or_path)) if compare_configs else None
+    expected = _Settings(base.config, folder_of(path), Path(base.name_or_path)) if compare_configs else None
 
     def vet(api: HttpApi, served: ServedModel, dtype: torch.dtype) -> None:
         if expected:

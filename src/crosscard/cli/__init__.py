@@ -5,6 +5,7 @@ import sys
 import typer
 
 from crosscard.cli import bench, demo, devices, doctor, explain, push, run, status, verify
+from crosscard.cli.command import Command
 from crosscard.errors import CrosscardError
 from crosscard.text import printable
 
@@ -17,7 +18,7 @@ app = typer.Typer(
 )
 _FOR_A_SERVER = (push.push, status.status, verify.verify)
 for command in (run.run, *_FOR_A_SERVER, demo.demo, bench.bench, devices.devices, doctor.doctor, explain.explain):
-    app.command(cls=run.RunCommand if command is run.run else None)(command)
+    app.command(cls=run.RunCommand if command is run.run else Command)(command)
 
 
 def main() -> None:

@@ -14,8 +14,8 @@ from difflib import get_close_matches
 from typing import IO, TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
+from crosscard.cli.command import Command
 from crosscard.cli.output import print_findings, print_unexplained
 from crosscard.errors import CrosscardError, UsageError
 from crosscard.placement.names import Device, Layout, Transport
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from crosscard.placement.request import Request
 
 
-class RunCommand(TyperCommand):
+class RunCommand(Command):
     """Recognises a role's command that has lost its quotes, which would be an unknown option or an extra argument."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from crosscard.integrations.vllm.server import VLLMControl
 
 Source = Annotated[
-    str, typer.Argument(metavar="CHECKPOINT", help="A folder or model name, of safetensors or a PEFT adapter.")
+    str, typer.Argument(metavar="CHECKPOINT", help="A folder, file or model name, of a model or a PEFT adapter.")
 ]
 Server = Annotated[
     str | None,
@@ -69,11 +69,11 @@ def find(checkpoint: str, base: str | None) -> tuple[Path, bool]:
     """Where `checkpoint` is, and whether it is an adapter."""
     from crosscard.checkpoint.locate import is_adapter, locate
 
-    if is_adapter(path := locate(checkpoint)):
+    if adapter := is_adapter(path := locate(checkpoint), bool(base)):
         require("An adapter", "peft")
     elif base:
-        raise UsageError(f"--base is for an adapter, and {path} holds no adapter_config.json. Leave it out.")
-    return path, is_adapter(path)
+        raise UsageError(f"--base is for an adapter, and {path} is not one. Leave it out.")
+    return path, adapter
 
 
 def wanted(exclude: list[str] | None) -> Callable[[str], bool]:

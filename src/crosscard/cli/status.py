@@ -62,8 +62,6 @@ def _facts(control: VLLMControl) -> dict[str, Any]:
 
 
 def _rows(facts: dict[str, Any]) -> dict[str, str]:
-    from rich.filesize import decimal
-
     version = "the weights that it started with" if facts["version"] is None else str(facts["version"])
     asleep = f", asleep ({', '.join(facts['asleep'])})" if facts["asleep"] else ""
     routes = {
@@ -80,8 +78,15 @@ def _rows(facts: dict[str, Any]) -> dict[str, str]:
         "Last sync": "none",
     }
     if last := facts["last_sync"]:
-        sizes = f"{decimal(last['wire_bytes'])} for {decimal(last['dense_bytes'])}"
-        rows["Last sync"] = f"{last['time']}, {last['mode']}, {sizes}, verified: {last['verified']}"
+        size = sizes(last["dense_bytes"], last["wire_bytes"])
+        rows["Last sync"] = f"{last['time']}, {last['mode']}, {size}, verified: {last['verified']}"
     if problem := facts["refusal"] or facts["failed_check"]:
         rows["Problem"] = problem
     return rows
+
+
+def sizes(dense_bytes: int, wire_bytes: int) -> str:
+    """What was sent is named only as a saving: a dense sync adds padding and messages, which dwarf a tiny model."""
+    from rich.filesize import decimal
+
+    return f"{decimal(dense_bytes)} of weights" + f" sent as {decimal(wire_bytes)}" * (wire_bytes < dense_bytes)
