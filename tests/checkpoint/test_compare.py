@@ -12,6 +12,7 @@ from torch import nn
 from crosscard.checkpoint.verify import Comparison, compare
 from crosscard.model import readback
 from crosscard.model.fit import Parts, fit
+from crosscard.policy import reading
 from crosscard.sync.weights import manifest_of
 from tests.commands import crosscard
 
@@ -38,7 +39,7 @@ class Shard(nn.Module):
 
 @pytest.fixture
 def weights(monkeypatch):
-    monkeypatch.setattr(readback, "_PIECE_BYTES", 128)  # less than a row of `q`, and more than one of a shard of `o`
+    monkeypatch.setattr(reading, "_PIECE_BYTES", 128)  # less than a row of `q`, and more than one of a shard of `o`
     torch.manual_seed(0)
     return {name: torch.randn(64, 96) for name in "qko"} | {"scaled": torch.randn(4), "norm": torch.tensor(1.5)}
 
