@@ -59,16 +59,17 @@ def test_the_report_holds_versions_probes_and_a_reproduction_and_no_names(saved)
     assert "| allocate | level-zero | `xpu:1` | together | `UMF_PROXY=0` | error |" in report
     assert 'torch.ones(1, device="xpu:0")' in report
     assert "`/home/<user>/lib:/data/<user>/lib`" in report
-    assert "`<host>.<token>.log`" in report
+    assert "`<host>.***.log`" in report
     assert "| `CCL_ZE_IPC_EXCHANGE` | sockets |" in report
     assert "s3cr3t" not in report
     assert "node7" not in report
     assert structure(report)[1] == set()
 
 
-def test_json_holds_no_control_character(saved):
+def test_json_holds_no_control_character_or_secret(saved):
     text = (saved / "bad.json").read_text()
     assert text.isascii()
+    assert "s3cr3t" not in text
     assert printable(text) == text
     assert json.loads(text)["cards"][0]["name"] == HOSTILE
 
@@ -125,7 +126,7 @@ def test_no_text_from_a_driver_changes_the_structure_of_the_report(text):
 @pytest.mark.parametrize(
     ("text", "redacted"),
     [
-        ("token=abc123 and hf_abcdefghijklmnop", "token=<token> and <token>"),
+        ("token=abc123 and hf_abcdefghijklmnop", "token=*** and ***"),
         ("https://bob:pw@proxy.corp:3128/x", "https://<host>/x"),
         ("bob@box.example.org in /home/bob/x", "<user>@<host> in /home/<user>/x"),
         ("/scratch/carol/env and carol_1, not caroline", "~/env and <user>_1, not caroline"),

@@ -6,7 +6,6 @@ from typer.testing import CliRunner
 from crosscard import UsageError
 from crosscard.cli import app
 from crosscard.placement.console import LINE_LIMIT
-from crosscard.placement.keys import Secrets
 from tests.placement.roles import SERVER, python
 from tests.placement.test_plan import planned
 from tests.ports import free_port
@@ -85,8 +84,25 @@ def test_no_error_quotes_a_key(options):
     assert "s3cret" not in str(error)
 
 
-def test_a_short_key_is_hidden_only_as_a_word():
-    assert Secrets(["x"]).hide("max 'api_key': ['x']") == "max 'api_key': ['***']"
+@pytest.mark.parametrize(
+    "command",
+    [
+        f"HF_TOKEN={KEY} train",
+        f"env CROSSCARD_TOKEN={KEY} WANDB_API_KEY=s3cret train",
+        f"train --hf-token {KEY} --hub_token=s3cret",
+        f"train --db postgres://me:{KEY}@db/x trainer.wandb.api_key=s3cret",
+        """train --logger '{"password": "s3cret word"}'""",
+        "bash -c 'AWS_SECRET_ACCESS_KEY=s3cret exec train'",
+        "train --config hub.yaml --again s3cret",
+    ],
+)
+def test_no_plan_or_error_shows_any_other_secret(command, tmp_path):
+    (tmp_path / "hub.yaml").write_text("hub_token: s3cret")
+    for form in ([], ["--json"]):
+        result = dry_run("--trainer", command, *form)
+        assert (result.exit_code, "***" in result.output, "s3cret" in result.output) == (0, True, False)
+    assert "s3cret" not in str(dry_run("--trainer", f"{command} > log").exception)
+    assert "s3cret" not in dry_run("--trainer", "t", "--layout", command).output
 
 
 def test_neither_the_console_nor_the_log_shows_a_key(start):

@@ -51,7 +51,8 @@ def status():
 
 def test_a_new_server_has_no_version_and_equals_its_model(server, changed):
     assert status().items() >= {"version": None, "paused": False, "route": None, "last_sync": None}.items()
-    assert "the weights that it started with" in crosscard("status", "--server", server.url).out
+    shown = crosscard("status", "--server", server.url.replace("://", "://me:s3cret@")).out
+    assert "the weights that it started with" in shown and "s3cret" not in shown
     assert crosscard("verify", models.SMOL)[:2] == (
         0,
         "Equal: 272 of 272 tensors match the live weights, bit for bit.\n",

@@ -1,12 +1,14 @@
 """The `crosscard` command. Each command's module imports its work inside the command, to keep `--help` quick."""
 
 import sys
+import traceback
 
 import typer
 
 from crosscard.cli import bench, demo, devices, doctor, explain, push, run, status, verify
 from crosscard.cli.command import Command
 from crosscard.errors import CrosscardError
+from crosscard.redaction import hide
 from crosscard.text import printable
 
 app = typer.Typer(
@@ -22,6 +24,7 @@ for command in (run.run, *_FOR_A_SERVER, demo.demo, bench.bench, devices.devices
 
 
 def main() -> None:
+    sys.excepthook = lambda *error: sys.stderr.write(hide("".join(traceback.format_exception(*error))))
     try:
         app(prog_name="crosscard")
     except CrosscardError as error:

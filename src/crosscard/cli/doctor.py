@@ -12,6 +12,7 @@ import typer
 from crosscard.cli.devices import print_cards
 from crosscard.cli.output import print_findings
 from crosscard.errors import UsageError
+from crosscard.redaction import Secrets
 from crosscard.text import printable
 
 if TYPE_CHECKING:
@@ -33,6 +34,8 @@ def doctor(
         if report or python:
             raise UsageError("--compare reads saved results and probes nothing. Drop --report and --python.")
         raise typer.Exit(_compare(*compare, as_json))
+    import msgspec
+
     from crosscard.doctor.examine import examine
     from crosscard.doctor.report import write_markdown
 
@@ -42,6 +45,8 @@ def doctor(
     if os.path.isdir(python):
         python = os.path.join(python, "bin", "python")
     examination = examine(dict(os.environ), python, lambda text: print(f"crosscard: {text}", file=sys.stderr))
+    hidden = Secrets.of((), os.environ).hide_in(msgspec.to_builtins(examination))
+    examination = msgspec.convert(hidden, type(examination))
     if as_json:
         _print_json(examination)
     else:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, TextIO
 
+from crosscard.redaction import hide
 from crosscard.text import printable
 
 if TYPE_CHECKING:
@@ -22,13 +23,13 @@ def print_findings(findings: Iterable[Finding], stderr: bool = False) -> None:
     for found in findings:
         console.print(Text.assemble((found.id, "bold red"), ": ", printable(found.cause)))
         for evidence in found.evidence:
-            shown = printable(evidence).encode(console.encoding, "backslashreplace").decode(console.encoding)
+            shown = printable(hide(evidence)).encode(console.encoding, "backslashreplace").decode(console.encoding)
             for line in shown.splitlines():
                 console.print(Text(f"  | {line}", style="dim"))
         console.print(Text.assemble(("  Remedy: ", "bold"), printable(found.remedy)), end="\n\n")
 
 
 def print_unexplained(failure: Unexplained, file: TextIO) -> None:
-    error = printable(failure.error).encode(file.encoding, "backslashreplace").decode(file.encoding)
+    error = printable(hide(failure.error)).encode(file.encoding, "backslashreplace").decode(file.encoding)
     print(f"No known failure in this log, but there is an error.\n  Layer: {failure.layer}\n  | {error}", file=file)
     print(f"  Next: {failure.probe}", file=file)

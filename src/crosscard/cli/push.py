@@ -18,6 +18,7 @@ from crosscard.cli.server_options import (
     wanted,
 )
 from crosscard.errors import CrosscardError
+from crosscard.redaction import hide
 from crosscard.text import printable
 
 
@@ -65,7 +66,7 @@ def push(
         raise type(error)(f"{error} {state}") from error
     report, name, base_tensors = pushed
     paused = "" if report.pause_seconds is None else f", paused for {report.pause_seconds:.2f} s"
-    print(printable(f"{', '.join(urls)}: version {report.version} is {checkpoint}"))
+    print(printable(hide(f"{', '.join(urls)}: version {report.version} is {checkpoint}")))
     print(
         f"{decimal(report.wire_bytes)} in {report.seconds:.2f} s{paused}. The checksum covered the {report.verified}."
     )

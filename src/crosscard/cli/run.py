@@ -8,8 +8,7 @@ import os
 import shlex
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, redirect_stderr
+from contextlib import nullcontext, redirect_stderr
 from difflib import get_close_matches
 from typing import IO, TYPE_CHECKING, Annotated, Any
 
@@ -17,13 +16,13 @@ import typer
 
 from crosscard.cli.command import Command
 from crosscard.cli.output import print_findings, print_unexplained
-from crosscard.errors import CrosscardError, UsageError
+from crosscard.errors import UsageError
 from crosscard.placement.names import Device, Layout, Transport
+from crosscard.redaction import Secrets, hide
 from crosscard.text import printable
 
 if TYPE_CHECKING:
     from crosscard.placement.host import Host
-    from crosscard.placement.keys import Secrets
     from crosscard.placement.plan import Choice, Plan
     from crosscard.placement.request import Request
 
@@ -31,7 +30,7 @@ if TYPE_CHECKING:
 class RunCommand(Command):
     """Recognises a role's command that has lost its quotes, which would be an unknown option or an extra argument."""
 
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+    def check(self, ctx: Any, args: list[str]) -> None:
         ours = [name for parameter in self.get_params(ctx) for name in parameter.opts]
         words = [part for word in args for part in (word.split("=", 1) if word.partition("=")[0] in ours else [word])]
         for at, option in enumerate(words[:-1]):
@@ -40,25 +39,8 @@ class RunCommand(Command):
             command, loose = words[at + 1], list(itertools.takewhile(lambda word: word not in ours, words[at + 2 :]))
             if loose and not (loose[0].startswith("-") and get_close_matches(loose[0], ours, cutoff=0.8)):
                 whole = shlex.quote(f"{command} {shlex.join(loose)}")
-                with _hiding_keys([f"{command} {shlex.join(loose)}"]):
-                    raise UsageError(f"{option} takes its whole command as one argument. Quote it: {option} {whole}")
-        return super().parse_args(ctx, args)
-
-    def invoke(self, ctx: Any) -> Any:
-        with _hiding_keys([*(ctx.params["server"] or ()), ctx.params["trainer"] or ""]):
-            return super().invoke(ctx)
-
-
-@contextmanager
-def _hiding_keys(commands: list[str]) -> Iterator[None]:
-    """An error may quote a command."""
-    try:
-        yield
-    except CrosscardError as error:
-        from crosscard.placement.keys import Secrets
-
-        error.args = (Secrets.of(commands, os.environ).hide(str(error)),)
-        raise
+                raise UsageError(f"{option} takes its whole command as one argument. Quote it: {option} {whole}")
+        super().check(ctx, args)
 
 
 def run(
@@ -109,7 +91,7 @@ def run(
     """Run a trainer and a vLLM or SGLang server on different cards."""
     from crosscard.placement.console import Stream, View
     from crosscard.placement.host import inspect_host
-    from crosscard.placement.keys import Secrets
+    from crosscard.placement.keys import secrets_of
     from crosscard.placement.launch import launch
     from crosscard.placement.plan import default_choice, plan
     from crosscard.placement.request import read_request
@@ -130,7 +112,7 @@ def run(
         lora=lora,
     )
     host = inspect_host(request, device, dict(os.environ), dry_run)
-    secrets = Secrets([host.new_key, *Secrets.of([*(server or ()), trainer or ""], os.environ).keys])
+    secrets = secrets_of([*(server or ()), trainer or ""], os.environ, [host.new_key])
     _say(*host.notes)
     probing = host.inventory is not None and not (dry_run or no_probe)
     choice = _choose(request, host, allow_debug_keys) if probing else default_choice(request)
@@ -186,7 +168,7 @@ def _choose(request: Request, host: Host, allow_debug_keys: bool) -> Choice:
 
 def _say(*lines: str) -> None:
     for line in lines:
-        print(f"crosscard: {printable(line)}", file=sys.stderr)
+        print(f"crosscard: {printable(hide(line))}", file=sys.stderr)
 
 
 def _without(secrets: Secrets, plan: Plan) -> Plan:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+import os
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from crosscard.cli.server_options import Json, Server, Timeout, control_of, require
 from crosscard.errors import UsageError
+from crosscard.redaction import Secrets
 from crosscard.text import printable
 
 if TYPE_CHECKING:
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
 def status(server: Server = None, as_json: Json = False, timeout: Timeout = 10) -> None:
     """Show a running server's version, pause state and last sync."""
     require("status", "torch")
-    facts = _facts(control_of(server, timeout))
+    facts = Secrets.of([server or ""], os.environ).hide_in(_facts(control_of(server, timeout)))
     if as_json:
         print(json.dumps(facts, indent=2))
         return

@@ -21,6 +21,7 @@ from crosscard.cli.server_options import (
     require,
     wanted,
 )
+from crosscard.redaction import hide
 from crosscard.text import printable
 
 if TYPE_CHECKING:
@@ -54,6 +55,7 @@ def verify(
             chosen = Checkpoint(path, wanted(exclude))
             excluded = [name for name in Checkpoint(path, wanted(None)) if name not in chosen] if exclude else []
             verdict = verifying.verify(chosen, control, track, excluded)
+    verdict.mismatch = verdict.mismatch and hide(verdict.mismatch)
     if as_json:
         facts = asdict(verdict)
         tensors = facts.pop("tensors")

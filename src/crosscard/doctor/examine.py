@@ -12,7 +12,6 @@ from crosscard.doctor import remedies, suspicions
 from crosscard.doctor.diagnosis import diagnose, merge
 from crosscard.doctor.patches import check_patches
 from crosscard.doctor.prober import COLLECTIVE, Prober, Site, Software, read_software
-from crosscard.doctor.redact import is_secret
 from crosscard.doctor.results import FORMAT, LEVEL_ZERO, TORCH, VLLM, Examination, Probe
 from crosscard.explain.findings import Finding, finding
 
@@ -59,7 +58,7 @@ def examine(env: Mapping[str, str], python: str, progress: Callable[[str], None]
     return Examination(
         format=FORMAT,
         versions=_versions(inventories, software, python),
-        env={name: env[name] for name in sorted(env) if _RUNTIME_VARIABLE.fullmatch(name) and not is_secret(name)},
+        env={name: env[name] for name in sorted(env) if _RUNTIME_VARIABLE.fullmatch(name)},
         cards=[card for found in inventories for card in found.cards],
         probes=probes,
         notes=notes,

@@ -1,4 +1,4 @@
-"""Takes user names, host names, addresses and tokens out of text that is meant to be posted."""
+"""Takes user names, host names, addresses and secrets out of text that is meant to be posted."""
 
 import contextlib
 import os
@@ -7,20 +7,14 @@ import re
 import socket
 from collections.abc import Callable, Mapping
 
-_SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|(^|_)KEY($|_)")
-_SHORTEST_SECRET = 6
+from crosscard.redaction import Secrets
+
 _SHAPES = (
-    (r"\b(hf_|ghp_|gho_|github_pat_|glpat-|sk-|xox[bp]-|AKIA)[\w-]{12,}", "<token>"),
-    (r"(?i)\b(bearer |(?:token|secret|password|api[_-]?key)[\"']?[=:] ?)[^\s&]+", r"\1<token>"),
     (r"(?<=://)[^/\s]+", "<host>"),
     (r"(/home/|/Users/|/users/)[^/\s:]+", r"\1<user>"),
     (r"[\w.+-]{1,64}@[\w-]+(\.[\w-]+)*", "<user>@<host>"),
 )
 _ADDRESS = re.compile(r"(?<![\w.])(?!127\.)(?:[0-9]{1,3}\.){3}[0-9]{1,3}(?!\w|\.[0-9])")
-
-
-def is_secret(variable: str) -> bool:
-    return bool(_SECRET_NAME.search(variable.upper()))
 
 
 def redactor(env: Mapping[str, str]) -> Callable[[str], str]:
@@ -29,16 +23,14 @@ def redactor(env: Mapping[str, str]) -> Callable[[str], str]:
     names |= {env.get(variable, ""): "<user>" for variable in ("USER", "LOGNAME", "SUDO_USER")}
     with contextlib.suppress(KeyError):  # Containers often run as a user with no name.
         names[pwd.getpwuid(os.getuid()).pw_name] = "<user>"
-    exact = {value: "<token>" for name, value in env.items() if is_secret(name) and len(value) >= _SHORTEST_SECRET}
     if len(home := env.get("HOME", "").rstrip("/")) > 1:
         names[home] = "~"
     names.pop("", None)
-    known = [re.escape(text) for text in sorted(exact, key=len, reverse=True)]
-    known += [rf"(?<![^\W_]){re.escape(text)}(?![^\W_])" for text in sorted(names, key=len, reverse=True)]
-    pattern, replacements = re.compile("|".join(known)), names | exact
+    known = (rf"(?<![^\W_]){re.escape(text)}(?![^\W_])" for text in sorted(names, key=len, reverse=True))
+    pattern, secrets = re.compile("|".join(known)), Secrets.of((), env)
 
     def redact(text: str) -> str:
-        text = pattern.sub(lambda match: replacements[match[0]], text)
+        text = pattern.sub(lambda match: names[match[0]], secrets.hide(text))
         for shape, replacement in _SHAPES:
             text = re.sub(shape, replacement, text)
         return text

@@ -13,9 +13,9 @@ from typing import IO, Any
 import msgspec
 from rich.ansi import re_ansi
 
-from crosscard.placement.keys import Secrets
 from crosscard.placement.request import TRAINER
 from crosscard.placement.server_log import is_routine
+from crosscard.redaction import Secrets
 from crosscard.text import printable
 
 LINE_LIMIT = 1 << 16
