@@ -1,22 +1,27 @@
-"""Syncs real optimiser steps between two hosts on a slow link, beside dense gloo. Run as root, from the checkout:
+"""Syncs real optimiser steps between two hosts on a slow link, beside dense gloo. Each step goes over the `tls`
+transport, and over the `gloo` transport, which does not encrypt. Run as root, from the checkout:
 
 python -m benchmarks.slow_link [--device cuda] [--model NAME_OR_FOLDER] [--lr 3e-6]
 """
 
 import argparse
 import hashlib
+import itertools
 import os
 import secrets
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 from benchmarks.hosts import ADDRESSES, INTERFACE, two_hosts
 
 BASELINE_RUNS = 2
+PORTS = {"tls": 29500, "gloo": 29501}
 
 
 def launch(options):
@@ -59,7 +64,7 @@ def work(options):
         for name, tensor in model.named_parameters():
             weights[name].copy_(tensor.detach())
 
-    def timed(move):
+    def timed(move, weights=weights):
         digest, digests = hashlib.sha256(), [None, None]
         torch.get_device_module(options.device).synchronize()
         dist.barrier()
@@ -80,22 +85,31 @@ def work(options):
         dist.barrier()
 
     baseline = min(timed(broadcast)[0] for _ in range(BASELINE_RUNS))
-    address = f"tcp://{ADDRESSES[0]}:29500"
+    addresses = {name: f"tcp://{ADDRESSES[0]}:{port}" for name, port in PORTS.items()}
+    turns = [list(PORTS)[:: -1 if step % 2 else 1] for step in range(options.steps)]
     if options.rank:
-        with crosscard.Receiver(address, weights, timeout=600) as receiver:
-            for _ in range(options.steps):
-                timed(receiver.receive)
+        copies = {name: {key: tensor.clone() for key, tensor in weights.items()} for name in PORTS}
+        receivers = {name: crosscard.Receiver(addresses[name], copies[name], timeout=600) for name in PORTS}
+        for name in itertools.chain(*turns):
+            timed(receivers[name].receive, copies[name])
         return
     print(f"{sum(tensor.nbytes for tensor in weights.values()) / 1e6:.0f} MB at {options.rate}; gloo {baseline:.3f} s")
-    with crosscard.Sender(address, transport="gloo", timeout=600) as sender:
-        for _ in range(options.steps):
-            train()
-            seconds, report = timed(lambda: sender.send(weights))
-            line = f"{report.version:3} {report.mode} {seconds * 1e3:8.1f} ms {baseline / seconds:6.1f}x"
-            if report.changed:
-                each = report.wire_bytes / (report.changed * report.dense_bytes / 2)
-                line += f"  {report.changed:.2%} changed, {each:.2f} bytes each"
-            print(line, flush=True)
+    senders = {name: crosscard.Sender(addresses[name], transport=name, timeout=600) for name in PORTS}
+    ratios = []
+    for turn in turns:
+        train()
+        results = {name: timed(partial(senders[name].send, weights)) for name in turn}
+        (seconds, report), (in_clear, other) = results["tls"], results["gloo"]
+        line = f"{report.version:3} {report.mode} {seconds * 1e3:8.1f} ms {baseline / seconds:6.1f}x"
+        line += f"  ({other.mode} in clear {in_clear * 1e3:8.1f} ms)"
+        if report.changed:
+            each = report.wire_bytes / (report.changed * report.dense_bytes / 2)
+            line += f"  {report.changed:.2%} changed, {each:.2f} bytes each"
+        if report.mode == other.mode == "delta":
+            ratios.append(seconds / in_clear)
+        print(line, flush=True)
+    if ratios:
+        print(f"A delta over tls takes {statistics.median(ratios):.2f} of its time in clear (median of {len(ratios)})")
 
 
 if __name__ == "__main__":

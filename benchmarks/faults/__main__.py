@@ -2,9 +2,10 @@
 
     python -m benchmarks.faults --faults 500 --jobs 4
 
-A point is a line of crosscard.sync that the sync runs, and half of the faults land a few milliseconds after it, so
-also inside torch and gloo. Every survivor must raise a crosscard error in time, and then either exit with status 0 or
-carry on with a restarted or thawed peer. Every version that a receiver reports is compared bit for bit.
+A point is a line of crosscard.sync or crosscard.link that the sync runs, and half of the faults land a few milliseconds
+after it, so also inside torch and gloo. Every survivor must raise a crosscard error in time, and then either exit with
+status 0 or carry on with a restarted or thawed peer. Every version that a receiver reports is compared bit for bit.
+With `--hosts`, as root, the receivers are in another network namespace, and every sync goes over `tls`.
 
     python -m benchmarks.faults --servers --faults 2000 --jobs 10
 
@@ -13,6 +14,7 @@ No response may come from mixed versions. `--sabotage` takes a safeguard away, t
 """
 
 import argparse
+import contextlib
 import gc
 import json
 import os
@@ -22,15 +24,24 @@ import sys
 import tempfile
 import traceback
 from collections import Counter
+from functools import partial
 
 from benchmarks.faults import arena as pairs
 from benchmarks.faults.servers import arena as servers
+from benchmarks.hosts import two_hosts
 
 
 def run_here(seeds, options, lines):
+    with two_hosts() if options.hosts else contextlib.nullcontext() as hosts:
+        run_faults(seeds, options, lines, hosts)
+
+
+def run_faults(seeds, options, lines, hosts):
     folder = tempfile.mkdtemp(prefix="cc-")  # a TemporaryDirectory would go with the first child that exits
     if options.servers:
         arena, draw = servers.Arena(folder, options.timeout, options.sabotage), servers.Fault.draw
+    elif hosts:
+        arena, draw = pairs.Arena(folder, options.timeout, hosts), partial(pairs.Fault.draw, transports=["tls"])
     else:
         arena, draw = pairs.Arena(folder, options.timeout), pairs.Fault.draw
     try:
@@ -90,11 +101,14 @@ def main():
     parser.add_argument("--jobs", type=int, default=4, help="faults run at a time; they mostly wait")
     parser.add_argument("--job", type=int, help="run only this job's share, with a line of JSON for each fault")
     parser.add_argument("--log", help="a file to overwrite with a line of JSON for each fault, as it ends")
+    parser.add_argument("--hosts", action="store_true", help="between two network namespaces, over tls")
     parser.add_argument("--servers", action="store_true", help="strike a trainer and three servers")
     parser.add_argument("--sabotage", choices=["pause", "refusal"], help="never pause, or resume on torn weights")
     options = parser.parse_args()
     if options.sabotage and not options.servers:
         parser.error("--sabotage needs --servers")
+    if options.hosts and options.servers:
+        parser.error("--hosts does not go with --servers")
     if options.servers:
         servers.preload()
     gc.freeze()  # so that the children's collections leave the shared pages alone

@@ -2,6 +2,7 @@
 
 import os
 import random
+import secrets
 import signal
 import time
 from dataclasses import dataclass
@@ -9,9 +10,12 @@ from pathlib import Path
 
 from benchmarks.faults.player import PATIENCE, check
 from benchmarks.faults.process import Process
+from benchmarks.hosts import ADDRESSES
 
 KILL_BOUND = 5.0
 FREEZE_SLACK = 2.0
+PORT = 29500
+ESTABLISHED, CLOSE_WAIT = "01", "08"
 
 
 @dataclass(frozen=True)
@@ -31,13 +35,13 @@ class Fault:
     then: str
 
     @classmethod
-    def draw(cls, seed):
+    def draw(cls, seed, transports=("shm", "gloo")):
         pick = random.Random(seed)
         kind, receivers = pick.choice(["kill", "kill", "freeze"]), pick.choice([1, 2])
         return cls(
             seed=seed,
             kind=kind,
-            transport=pick.choice(["shm", "gloo"]),
+            transport=pick.choice(transports),
             receivers=receivers,
             during=pick.choice(["first", "dense", "delta"]),
             stream=pick.random() < 0.5,
@@ -50,8 +54,10 @@ class Fault:
 
 
 class Arena:
-    def __init__(self, folder, timeout):
-        self.address, self.timeout = f"{folder}/sync", timeout
+    def __init__(self, folder, timeout, hosts=None):
+        """With `hosts`, the sender is on the first, and the receivers on the second."""
+        self.address = f"tcp://{ADDRESSES[0]}:{PORT}" if hosts else f"{folder}/sync"
+        self.timeout, self.hosts, self.token = timeout, hosts, secrets.token_hex(32)
         self.pool, self.orphans, self.lines, self.notes = [], [], {}, {}
 
     def run(self, fault):
@@ -75,7 +81,7 @@ class Arena:
         number = signal.SIGKILL if fault.kind == "kill" else signal.SIGSTOP
         for player in players[::-1]:
             if player is players[0]:
-                self.wait_for_connections(fault.receivers)
+                self.wait_for_connections(player, fault.receivers)
             if player is victim:
                 player.tell("suffer", number=number, point=point, delay=fault.delay)
             else:
@@ -130,6 +136,7 @@ class Arena:
     def open(self, player, fault, number, receivers):
         options = {"receivers": receivers, "transport": fault.transport, "delta": fault.during != "dense"}
         role = "receiver" if number else "sender"
+        options |= {"host": self.hosts and self.hosts[bool(number)], "token": self.token}
         player.ask("open", role=role, address=self.address, stream=fault.stream, **options)
 
     def sync(self, players):
@@ -144,12 +151,18 @@ class Arena:
             player.ask("close")
         check(not os.path.exists(self.address), "the socket file stayed behind")
 
-    def wait_for_connections(self, count):
-        """A peer can only be missed once it has been met. The kernel lists the listener, and each connection to it."""
+    def wait_for_connections(self, sender, count):
+        """A peer can only be missed once it has been met."""
         deadline = time.monotonic() + PATIENCE
-        while Path("/proc/net/unix").read_text().count(self.address) <= count:
+        while self.count_connections(sender) < count:
             check(time.monotonic() < deadline, "the receivers did not connect")
             time.sleep(0.005)
+
+    def count_connections(self, sender):
+        if not self.hosts:
+            return Path("/proc/net/unix").read_text().count(self.address) - 1  # one is the listener
+        rows = [line.split() for line in Path(f"/proc/{sender.pid}/net/tcp").read_text().splitlines()]
+        return sum(row[1].endswith(f":{PORT:04X}") and row[3] in (ESTABLISHED, CLOSE_WAIT) for row in rows)
 
     def clear(self, everyone):
         while self.orphans:

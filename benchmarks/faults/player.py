@@ -8,10 +8,13 @@ import time
 import numpy as np
 import torch
 
-from crosscard import CrosscardError, Receiver, Sender, sync
+from benchmarks.hosts import enter
+from crosscard import CrosscardError, Receiver, Sender, link, sync
+from crosscard.sync.messages import Welcome
 
 PATIENCE = 60.0
-SYNC_FOLDER = os.path.dirname(sync.__file__)
+TRACED = os.path.dirname(sync.__file__), os.path.dirname(link.__file__)
+PACKAGE = os.path.dirname(TRACED[0])
 BASE = np.random.default_rng(0).integers(-(2**15), 2**15, (12, 20_000), dtype=np.int16)
 
 
@@ -36,12 +39,14 @@ class Player:
         self.words = words_at(0)
         self.weights = {f"w{n}": torch.from_numpy(row).view(torch.bfloat16) for n, row in enumerate(self.words)}
 
-    def open(self, role, address, stream, **options):
+    def open(self, role, address, stream, host, token, **options):
+        if host:
+            enter(host)
         self.stream, self.words[:] = stream, words_at(0)
         if role == "sender":
-            self.end = Sender(address, timeout=PATIENCE / 2, **options)
+            self.end = Sender(address, timeout=PATIENCE / 2, token=token, **options)
         else:
-            self.end = Receiver(address, self.weights, PATIENCE / 2)
+            self.end = Receiver(address, self.weights, PATIENCE / 2, token=token)
 
     def set_timeout(self, seconds):
         """Short only around a freeze, so that a busy host does not fail the syncs before and after it."""
@@ -91,9 +96,9 @@ class Player:
 
         def tracer(frame, event, _):
             nonlocal known
-            if not frame.f_code.co_filename.startswith(SYNC_FOLDER):
+            if not frame.f_code.co_filename.startswith(TRACED):
                 return None
-            known = known or frame.f_code.co_name in ("expect", "check_alive")
+            known = known or frame.f_code.co_name == "check_alive" or frame.f_locals.get("kind") is Welcome
             if known and event == "line" and (place := (frame.f_code.co_filename, frame.f_lineno)) not in seen:
                 seen.add(place)
                 on_line(len(seen), place)
@@ -118,7 +123,7 @@ class Player:
 
         def on_line(count, place):
             if count == point and not struck:
-                struck.append(f"{os.path.relpath(place[0], SYNC_FOLDER)}:{place[1]}")
+                struck.append(f"{os.path.relpath(place[0], PACKAGE)}:{place[1]}")
                 if delay:
                     threading.Timer(delay, strike, struck).start()
                 else:
@@ -127,7 +132,7 @@ class Player:
         self.trace(on_line)
         outcome = self.sync()
         sys.settrace(None)
-        on_line(point, (f"{SYNC_FOLDER}/between syncs", 0))
+        on_line(point, (f"{PACKAGE}/between syncs", 0))
         return outcome if "error" in outcome else self.sync_until_error()
 
     def serve(self):

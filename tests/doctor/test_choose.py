@@ -127,11 +127,11 @@ def test_a_probe_that_cannot_run_has_not_passed(decide, options):
     assert decide(false_oom(), torch=False, env={"CROSSCARD_ALLOW_HIDDEN_PEERS": "1"}, **options).layout != Layout.INDEX
 
 
-def test_gloo_takes_over_from_shared_memory_unless_that_was_asked_for(decide):
+def test_tls_takes_over_from_shared_memory_unless_that_was_asked_for(decide):
     def broken_sync(probe, job):
-        return probe == "sync" and WRONG
+        return probe == "sync" and job.arguments["transport"] == "shm" and WRONG
 
-    assert decide(broken_sync).transport == Transport.GLOO
+    assert decide(broken_sync).transport == Transport.TLS
     with pytest.raises(Refusal) as refusal:
         decide(broken_sync, transport=Transport.SHM)
     assert [found.id for found in refusal.value.findings] == ["sync-failed"]

@@ -45,7 +45,7 @@ def test_each_owner_takes_its_oldest_and_leaves_the_rest(listener):
     channels[0].close()
     taken = [listener.take(Release, lambda message: message.slot > 1), listener.take(Release), listener.take(Ready)]
     assert [message for _, message in taken] == [Release(2), Release(1), Ready()]
-    assert listener.take(Ready) is None
+    assert listener.take(Ready) is listener.take_departed(Release, bool) is None
     listener.close()
     with pytest.raises(PeerLostError, match="closed the connection"):
         channels[4].next("")
@@ -53,6 +53,13 @@ def test_each_owner_takes_its_oldest_and_leaves_the_rest(listener):
     assert channels[3].next("") == Ready()
     for channel in channels + [channel for channel, _ in taken]:
         channel.close()
+
+
+def test_one_that_died_while_it_waited_is_reported_once(listener):
+    arrive(listener, Ready()).socket.close()
+    assert listener.take(Ready) is None
+    assert "died or was cut off" in str(PATIENCE.until(lambda: listener.take_departed(Ready, bool), "")[0].loss())
+    assert listener.take_departed(Ready, bool) is None
 
 
 def test_silent_connections_hold_nobody_up_and_are_bounded(listener, monkeypatch):

@@ -1,8 +1,10 @@
 """Who may attach to a sync. Every socket here is the test's own, on loopback."""
 
+import contextlib
 import fcntl
 import os
 import socket
+import ssl
 import stat
 import subprocess
 import sys
@@ -12,10 +14,13 @@ import psutil
 import pytest
 
 from crosscard import DeadlineError, ProtocolError, Receiver, Sender, UsageError
-from crosscard.link import dialer
 from crosscard.link.address import HANDSHAKE_MESSAGE, Address
 from crosscard.link.channel import Channel
-from crosscard.link.messages import Admit, Challenge, Failure, Proof
+from crosscard.link.dialer import authenticate
+from crosscard.link.identity import context_of, random_identity
+from crosscard.link.listener import Listener
+from crosscard.link.messages import Admit, Failure, Lane, StartTls
+from crosscard.link.tls import make_context
 from crosscard.link.waiting import Waiter
 from crosscard.sync.transport.ring import create_ring
 from tests.ports import free_port
@@ -55,12 +60,6 @@ def tcp(monkeypatch):
     return f"tcp://127.0.0.1:{free_port()}"
 
 
-@pytest.fixture
-def elsewhere(monkeypatch):
-    """The receiver cannot reach the sender's local socket, as on another host."""
-    monkeypatch.setattr(dialer, "_connect_locally", lambda _: None)
-
-
 def test_the_socket_is_private_under_any_umask(address):
     before = os.umask(0)
     try:
@@ -87,7 +86,8 @@ def test_another_user_cannot_attach_even_to_a_socket_made_public(address, caplog
         other = other_user("connect", address)
         assert other.stdout.readline() == "ready\n"
         assert len(pair.sync(model()).paths) == 1
-    heard = other.communicate(timeout=60)[0]
+    with other:
+        heard = other.stdout.read()  # `communicate` would miss what `readline` has buffered
     assert f"user {OTHER_USER}" in heard and heard.endswith(", [])\n")  # a reason, and no ring
     assert f"user {OTHER_USER}" in caplog.text
 
@@ -116,7 +116,7 @@ def test_the_token_admits_a_remote_receiver(tcp, elsewhere, monkeypatch):
     held = model(seed=50)
     with Sender(tcp, token="secret") as sender, Receiver(tcp, held) as receiver, ThreadPoolExecutor(1) as threads:
         threads.submit(receiver.receive)
-        assert sender.send(model()).paths[0].startswith("gloo")
+        assert sender.send(model()).paths[0].startswith("tls")
         # Only keepalives can tell an idle receiver that the sender's host has gone.
         assert receiver._connection.channel.socket.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
     assert_same(model(), held)
@@ -134,31 +134,66 @@ def test_a_remote_receiver_without_the_token_is_refused(tcp, elsewhere, ours, th
     assert_same(model(seed=50), held)
 
 
-def test_a_receiver_refuses_a_sender_that_cannot_prove_the_token(tcp):
-    with (
-        socket.create_server(Address.parse(tcp, None).target) as listening,
-        Receiver(tcp, model(), token="secret") as receiver,
-        ThreadPoolExecutor(1) as threads,
-    ):
-        receiving = threads.submit(receiver.receive)
+@pytest.mark.parametrize(
+    ("newest", "words"),
+    [(ssl.TLSVersion.TLSv1_3, "did not return a certificate"), (ssl.TLSVersion.TLSv1_2, "protocol")],
+)
+def test_a_receiver_refuses_a_sender_that_cannot_prove_the_token(tcp, newest, words):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode, context.maximum_version = False, ssl.CERT_NONE, newest
+    with socket.create_server(Address.parse(tcp, None).target) as listening, ThreadPoolExecutor(1) as threads:
+        dialling = threads.submit(authenticate, Address.parse(tcp, "secret"), connect(tcp).socket, Waiter(30))
         channel = Channel(listening.accept()[0], "the receiver", Waiter(30))
-        channel.send(Challenge(b"nonce"))
-        proof = channel.expect(Proof, "")
-        assert b"secret" not in proof.mac + proof.nonce
-        channel.send(Admit(proof.mac, ""))
-        assert "another token" in str(receiving.exception(60))
+        channel.send(StartTls())
+        channel.expect(StartTls, "")
+        channel.start_tls(context)
+        with pytest.raises(ProtocolError):
+            channel.next("")
+        with pytest.raises(ProtocolError, match=words):
+            dialling.result(60)
         channel.close()
 
 
+def test_a_sender_refuses_a_receiver_that_trusts_anyone_and_shows_it_no_certificate(tcp, caplog):
+    context = make_context(random_identity(), server_side=True)
+    context.verify_mode = ssl.CERT_NONE
+    with Sender(tcp, token="secret"):
+        channel = connect(tcp)
+        channel.expect(StartTls, "")
+        channel.send(StartTls())
+        channel.start_tls(context)
+        with pytest.raises(ProtocolError, match="another token"):
+            channel.next("")
+        channel.close()
+    assert "another token" in caplog.text
+
+
+def test_a_ticket_admits_one_lane_and_only_for_a_while(tcp):
+    def knock(ticket):
+        channel = connect(tcp)
+        channel.expect(StartTls, "")
+        channel.send(Lane(ticket))
+        return stack.enter_context(contextlib.closing(channel))
+
+    with contextlib.ExitStack() as stack:
+        listener = stack.enter_context(contextlib.closing(Listener(Address.parse(tcp, "secret"))))
+        with listener.tickets(2) as (used, unused):
+            knock(used)
+            Waiter(30).until(lambda: listener.take(Lane), "the lane")[0].close()
+            with pytest.raises(ProtocolError, match="unknown or used"):
+                knock(used).next("")
+        with pytest.raises(ProtocolError, match="unknown or used"):
+            knock(unused).next("")
+
+
 def test_strangers_cannot_end_a_run(tcp, caplog):
-    address = Address.parse(tcp, "secret")
     with Pair(tcp, model(), token="secret") as pair:
         strangers = [connect(tcp) for _ in range(6)]
         strangers[0].socket.send(b"GET / HTTP/1.1\r\n\r\n")
         strangers[1].socket.send(header(HANDSHAKE_MESSAGE + 1))
         strangers[2].socket.send(header(0, protocol=99))
         strangers[3].send(Failure("UsageError", "\x1b[2J"))
-        strangers[4].send(Proof(b"", address.sign(b"receiver", b"an earlier challenge")))
+        strangers[4].send(Lane(b"a guess"))
         strangers[5].send(hello())
         assert len(pair.sync(model()).paths) == 1
         Waiter(30).until(lambda: all(stranger.hung_up() for stranger in strangers), "the refusals")
@@ -172,7 +207,10 @@ def test_with_no_token_tcp_admits_nobody_who_stays_on_it(tcp):
     with Sender(tcp, timeout=1) as sender, ThreadPoolExecutor(1) as threads:
         channel = connect(tcp)
         sending = threads.submit(sender.send, model())
-        channel.send(Proof(b"", Address.parse(tcp, "").sign(b"receiver", channel.expect(Challenge, "").nonce)))
+        channel.expect(StartTls, "")
+        channel.send(StartTls())
+        channel.start_tls(context_of("", server_side=True))
+        channel.expect(Admit, "")
         channel.send(hello())
         with pytest.raises(DeadlineError, match=r"0 came, and one was refused .*own user"):
             sending.result(60)
@@ -185,7 +223,7 @@ def test_a_peers_text_cannot_act_on_a_terminal(address):
         assert str(hand.error()).endswith(r"\x1b]0;title\x07")
 
 
-@pytest.mark.parametrize("transport", ["shm", "gloo"])
+@pytest.mark.parametrize("transport", ["shm", "tls", "gloo"])
 def test_a_socket_path_opens_no_port_beyond_loopback(address, transport):
     def listening():
         return {each.laddr for each in psutil.Process().net_connections("tcp") if each.status == psutil.CONN_LISTEN}

@@ -99,8 +99,8 @@ def test_another_node_needs_a_network_rendezvous(ray, actor):
     with pytest.raises(UsageError, match="network=True"):
         ray.get(server.receive.remote(trainer.listen.remote(False)), timeout=120)
     # Both nodes are on this host, where `auto` would take shared memory.
-    report, _ = sync(ray, trainer, server, trainer.listen.remote(True, transport="gloo"))
-    assert report.paths[0].startswith("gloo")
+    report, _ = sync(ray, trainer, server, trainer.listen.remote(True, transport="tls"))
+    assert report.paths[0].startswith("tls")
 
 
 def test_example(ray):

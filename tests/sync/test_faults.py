@@ -58,6 +58,13 @@ def test_more_kills_and_freezes():
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can make network namespaces")
+def test_kills_and_freezes_between_two_hosts():
+    summary = benchmark("faults", "--hosts", "--faults=12", "--jobs=2")
+    assert (summary["transport"], summary["problems"]) == ({"tls": 12}, [])
+
+
+@pytest.mark.slow
 def test_a_sample_of_faults_among_servers_that_keep_generating():
     summary = benchmark("faults", "--servers", "--faults=16", "--timeout=4")
     assert (summary["faults"], summary["problems"], summary["responses"]["mixed"]) == (16, [], 0)
@@ -77,7 +84,7 @@ def test_a_short_soak(device):
     assert summary["flat"] and summary["modes"]["delta"] > 550
 
 
-@pytest.mark.parametrize("transport", ["shm", "gloo"])
+@pytest.mark.parametrize("transport", ["shm", "tls", "gloo"])
 def test_a_stream_that_raises_midway(address, transport):
     weights, held = many(), many(seed=50)
 
@@ -235,7 +242,7 @@ def test_no_failure_leaves_a_ring_to_the_garbage_collector(address):
             gc.enable()
 
 
-@pytest.mark.parametrize("transport", ["shm", "gloo"])
+@pytest.mark.parametrize("transport", ["shm", "tls", "gloo"])
 def test_closing_leaves_no_descriptor_ring_or_file(address, transport):
     def holdings():
         gc.collect()

@@ -7,7 +7,7 @@ import pytest
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("transport", ["gloo", "shm"])
+@pytest.mark.parametrize("transport", ["gloo", "shm", "tls"])
 def test_a_forked_child_ends_and_its_parent_carries_on(pytestconfig, address, transport):
     command = [sys.executable, "-m", "tests.sync.forking", address, transport]
     env = {**os.environ, "OMP_NUM_THREADS": "1"}  # torch's own thread pool does not survive a fork

@@ -41,6 +41,7 @@ def crowded(pytestconfig):
         ("shm", False, range(8)),
         ("gloo", False, [8, 12, 40]),
         pytest.param("shm", True, range(8), marks=pytest.mark.slow),
+        pytest.param("tls", True, range(41), marks=pytest.mark.slow),
         pytest.param("gloo", True, range(41), marks=pytest.mark.slow),
     ],
 )

@@ -198,7 +198,11 @@ class _Trial:
             if transport == Transport.SHM:
                 raise _Unfit("a sync through shared memory failed")
             self._said.append("a sync through shared memory failed (see `crosscard doctor`)")
-            transport = Transport.GLOO
+            transport = Transport.TLS
+        if transport == Transport.TLS:
+            if all(self._pythons.values()) and self._prober.group("sync", "tls", [sender, receivers[0]]).failed:
+                raise _Unfit("a sync over tls failed")
+            return transport
         self._broadcast(str(transport), [sender, *receivers], "from the trainer")
         return transport
 

@@ -107,7 +107,7 @@ class Prober:
             parent = None if len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_FOLDER else "/tmp"
             with tempfile.TemporaryDirectory(prefix="crosscard-", dir=parent) as folder:
                 shared = {"device": self.device, "folder": folder, "ranks": len(sites), "size": _COPY_BYTES}
-                shared |= {"backend": transport} if name == "broadcast" else {}
+                shared |= {"backend": transport} if name == "broadcast" else {"transport": transport}
                 jobs = [self._job(f"pytorch:{name}", site, rank=rank, **shared) for rank, site in enumerate(sites)]
                 self._done[key] = _fill(blank, run_children(jobs, self._timeout, partners=True))
         return self._done[key]

@@ -1,6 +1,5 @@
 """Sync addresses, and who may use them."""
 
-import hmac
 import ipaddress
 import os
 import re
@@ -85,15 +84,6 @@ class Address:
     @property
     def target(self) -> str | tuple[str, int]:
         return self.text if self.host is None else (self.host, self.port)
-
-    def sign(self, role: bytes, nonce: bytes) -> bytes:
-        return hmac.digest(os.fsencode(self.token), role + nonce, "sha256")
-
-    def check_signature(self, role: bytes, nonce: bytes, mac: bytes) -> None:
-        if not hmac.compare_digest(self.sign(role, nonce), mac):
-            raise ProtocolError(
-                f"The {role.decode()} at {self.text} has another token. Set the same CROSSCARD_TOKEN on both sides."
-            )
 
 
 def default_address(name: str) -> str:

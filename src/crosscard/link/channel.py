@@ -7,6 +7,7 @@ import operator
 import os
 import select
 import socket
+import ssl
 import struct
 import threading
 import weakref
@@ -15,8 +16,10 @@ from typing import TypeVar
 import msgspec
 
 from crosscard.errors import CrosscardError, PeerLostError, ProtocolError
+from crosscard.link.address import Address
 from crosscard.link.descriptors import blame_descriptors, need_descriptors
 from crosscard.link.messages import PROTOCOL, Failure, Goodbye, Message
+from crosscard.link.tls import Session
 from crosscard.link.waiting import Waiter
 from crosscard.text import printable
 
@@ -65,10 +68,14 @@ class VersionError(ProtocolError):
 
 
 class Channel:
-    """One connection between the sender and a receiver. It carries messages; frames' bytes go by a transport."""
+    """One connection, which carries messages; frames' bytes go by a transport.
 
-    def __init__(self, sock: socket.socket, peer: str, waiter: Waiter) -> None:
+    Any thread may send while another polls.
+    """
+
+    def __init__(self, sock: socket.socket, peer: str, waiter: Waiter, dialled: Address | None = None) -> None:
         self.socket = own(sock)
+        self.dialled = dialled
         self.peer = peer
         self.waiter = waiter
         self.limit = MAX_MESSAGE
@@ -77,6 +84,10 @@ class Channel:
         """What the peer said as it left. One that died said nothing."""
         self.descriptor: int | None = None
         self._buffer = bytearray()
+        self._tls: Session | None = None
+        self._reading, self._writing = threading.RLock(), threading.Lock()
+        self._torn = False
+        """Part of a write has yet to leave, so that the peer could not read another."""
         self._poller = select.poll()
         self._poller.register(sock, select.POLLIN | select.POLLRDHUP)
         if not self.local:
@@ -88,42 +99,49 @@ class Channel:
     def local(self) -> bool:
         return self.socket.family == socket.AF_UNIX
 
+    def start_tls(self, context: ssl.SSLContext) -> None:
+        """Put all that follows under TLS. Reading moves the handshake along; send nothing until it is `secure`."""
+        # Bytes that came in clear must never be taken for a message from the proved peer.
+        early, self._buffer, self._tls = bytes(self._buffer), bytearray(), Session(context)
+        self._take_in(early)
+
+    def secure(self) -> bool:
+        """Move the TLS handshake along, and say whether the peer has proved itself."""
+        with self._reading:
+            if self._poller.poll(0):
+                self._fill()
+        return self._tls is not None and self._tls.established
+
     def send(self, message: Message, descriptor: int | None = None) -> None:
-        rest = memoryview(_encode(message))
-        self.traffic += len(rest)
-        rights = [] if descriptor is None else [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [descriptor]))]
-
-        def sent() -> bool:
-            nonlocal rest, rights
-            with contextlib.suppress(BlockingIOError):
-                rest, rights = rest[self.socket.sendmsg([rest], rights, socket.MSG_NOSIGNAL) :], []
-            return not rest
-
+        plain = _encode(message)
+        self.traffic += len(plain)
         try:
-            self.waiter.until(sent, f"{self.peer} to read a message")
+            self._write(plain, descriptor)
         except OSError as error:
             if isinstance(error, CrosscardError):
                 raise
             blame_descriptors(error)
             self.check_alive()
-            raise self._lost() from None
+            raise self.loss() from None
 
     def poll(self) -> Message | None:
         """The next message, if it has arrived. Raises once the peer has failed or left."""
-        while (message := self._parse()) is None:
-            if not self._poller.poll(0):
-                return None
-            self._fill()
+        with self._reading:
+            while (message := self._parse()) is None:
+                if not self._poller.poll(0):
+                    return None
+                self._fill()
         if isinstance(message, Failure | Goodbye):
             self.close_reason = message
-            raise message.error(_capital(self.peer)) if isinstance(message, Failure) else self._lost()
+            raise self.loss()
         return message
 
     def check_alive(self) -> None:
         """Raise if the peer has hung up, whatever it sent before."""
-        if any(events & ~select.POLLIN for _, events in self._poller.poll(0)):
-            while True:  # ends at its last words, or at the end of the stream
-                self.poll()
+        with self._reading:
+            if any(events & ~select.POLLIN for _, events in self._poller.poll(0)):
+                while True:  # ends at its last words, or at the end of the stream
+                    self.poll()
 
     def hung_up(self) -> bool:
         """Whether either end has hung up. Unlike the other methods, it reads nothing, and any thread may call it."""
@@ -150,7 +168,9 @@ class Channel:
     def close(self, error: BaseException | None = None) -> None:
         """Tell the peer why, if it is listening, and hang up."""
         with contextlib.suppress(OSError):
-            self.socket.send(_encode(Goodbye() if error is None else Failure.of(error)), socket.MSG_NOSIGNAL)
+            if not self._torn and self.socket.fileno() >= 0:  # after a fork, TLS's lock may be held for ever
+                last = _encode(Goodbye() if error is None else Failure.of(error))
+                self.socket.send(self._tls.seal(last) if self._tls else last, socket.MSG_NOSIGNAL)
             self.socket.shutdown(socket.SHUT_WR)  # closing alone is put off while another thread polls the socket
             self.socket.recv(1 << 16)  # unread bytes would make TCP reset, and discard what we just said
         self.socket.close()
@@ -158,11 +178,36 @@ class Channel:
             os.close(self.descriptor)
             self.descriptor = None
 
+    def loss(self) -> CrosscardError:
+        """The error for a peer that has left, with its reason if it gave one."""
+        if isinstance(self.close_reason, Failure):
+            return self.close_reason.error(_capital(self.peer))
+        how = "closed the connection" if self.close_reason else "died or was cut off"
+        return PeerLostError(f"{_capital(self.peer)} {how}. The next sync reconnects, once it is running again.")
+
+    def _write(self, plain: bytes, descriptor: int | None = None) -> None:
+        rights = [] if descriptor is None else [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [descriptor]))]
+
+        rest = memoryview(plain)
+
+        def sent() -> bool:
+            nonlocal rest, rights
+            with contextlib.suppress(BlockingIOError):
+                rest, rights = rest[self.socket.sendmsg([rest], rights, socket.MSG_NOSIGNAL) :], []
+            return not rest
+
+        with self._writing:
+            self._torn = True
+            if self._tls:
+                rest = memoryview(self._tls.seal(plain))
+            self.waiter.until(lambda: not rest or sent(), f"{self.peer} to read a message")
+            self._torn = False
+
     def _fill(self) -> None:
         try:
             data, rights, flags, _ = self.socket.recvmsg(1 << 16, _FD_SPACE, socket.MSG_CMSG_CLOEXEC)
         except OSError:
-            raise self._lost() from None
+            raise self.loss() from None
         if flags & _TRUNCATED:  # the kernel drops a descriptor that there is no room for
             need_descriptors(1)
         for _, _, raw in rights:
@@ -170,8 +215,18 @@ class Channel:
                 os.close(self.descriptor)
             self.descriptor = array.array("i", raw)[0]
         if not data:
-            raise self._lost()
-        self._buffer += data
+            raise self.loss()
+        self._take_in(data)
+
+    def _take_in(self, data: bytes) -> None:
+        if self._tls is None:
+            self._buffer += data
+            return
+        shaking = not self._tls.established
+        self._buffer += self._tls.open(data, self.peer)
+        if shaking:
+            with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # the next read says why
+                self._write(b"")
 
     def _parse(self) -> Message | None:
         if len(self._buffer) < _HEADER.size:
@@ -201,10 +256,6 @@ class Channel:
                 f"{_capital(self.peer)} sent a damaged message: {printable(str(error)[:200])}."
             ) from None
         return message
-
-    def _lost(self) -> PeerLostError:
-        how = "closed the connection" if self.close_reason else "died or was cut off"
-        return PeerLostError(f"{_capital(self.peer)} {how}. The next sync reconnects, once it is running again.")
 
 
 @functools.cache

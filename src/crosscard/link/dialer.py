@@ -1,21 +1,24 @@
 """The receiver's side of connecting: reaches the sender, and checks that it may be trusted."""
 
 import contextlib
-import secrets
 import socket
+from collections.abc import Callable
 
 from crosscard.errors import ProtocolError, UsageError
 from crosscard.link.address import HANDSHAKE_MESSAGE, Address, check_same_user
 from crosscard.link.channel import MAX_MESSAGE, Channel
 from crosscard.link.descriptors import blame_descriptors
-from crosscard.link.messages import Admit, Challenge, Proof
+from crosscard.link.identity import context_of
+from crosscard.link.messages import Admit, Lane, Message, StartTls
 from crosscard.link.waiting import Waiter
 
 
-def reach(address: Address, patience: Waiter) -> socket.socket:
+def reach(address: Address, patience: Waiter, check: Callable[[], None] = lambda: None) -> socket.socket:
+    """A connection to `address`, as soon as something listens there. `check` may raise to end the wait."""
     address = address.refreshed()
 
     def attempt() -> socket.socket | None:
+        check()
         try:
             return _connect(address.family, address.target, min(patience.timeout, 1.0))
         except PermissionError:
@@ -27,17 +30,17 @@ def reach(address: Address, patience: Waiter) -> socket.socket:
 
 
 def authenticate(address: Address, sock: socket.socket, waiter: Waiter) -> Channel:
-    channel = Channel(sock, f"the sender at {address.text}", waiter)
+    channel = Channel(sock, f"the sender at {address.text}", waiter, address)
     try:
         if channel.local:
             check_same_user(sock)
             return channel
         channel.limit = HANDSHAKE_MESSAGE
-        challenge = channel.expect(Challenge, "start a sync")
-        nonce = secrets.token_bytes(32)
-        channel.send(Proof(nonce, address.sign(b"receiver", challenge.nonce)))
+        context = context_of(address.token, server_side=True)
+        channel.expect(StartTls, "start a sync")
+        channel.send(StartTls())
+        channel.start_tls(context)
         admit = channel.expect(Admit, "prove the token")
-        address.check_signature(b"sender", nonce, admit.mac)
         channel.limit = MAX_MESSAGE
         local = _connect_locally(admit.local_socket)
         if local is None and not address.token:
@@ -50,7 +53,29 @@ def authenticate(address: Address, sock: socket.socket, waiter: Waiter) -> Chann
     if local is None:
         return channel
     channel.close()
-    return Channel(local, channel.peer, waiter)
+    return Channel(local, channel.peer, waiter, address)
+
+
+def open_lane(channel: Channel, ticket: bytes) -> socket.socket:
+    """One more connection to the listener that `channel` came from, which gave `ticket`. It is not yet secured."""
+    if channel.dialled is None:
+        raise UsageError(f"{channel.peer} was not dialled from here, so no lane can be. Use `authenticate`.")
+    lane = Channel(reach(channel.dialled, channel.waiter, channel.check_alive), channel.peer, channel.waiter)
+    lane.limit = HANDSHAKE_MESSAGE
+
+    def greeting() -> Message | None:
+        channel.check_alive()
+        return lane.poll()
+
+    try:
+        if not lane.local:
+            lane.narrow(lane.waiter.until(greeting, f"{lane.peer} to take a connection", [lane.socket]), StartTls)
+        lane.send(Lane(ticket))
+    except BaseException:
+        lane.socket.close()
+        channel.check_alive()
+        raise
+    return lane.socket
 
 
 def _connect_locally(name: str) -> socket.socket | None:

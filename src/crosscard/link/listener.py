@@ -5,18 +5,20 @@ import errno
 import os
 import secrets
 import socket
+import ssl
 import stat
 import time
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 
 from crosscard.errors import ProtocolError, ResourceError, UsageError
 from crosscard.link.address import HANDSHAKE_MESSAGE, Address, check_same_user
 from crosscard.link.channel import MAX_MESSAGE, Channel, M, own
 from crosscard.link.descriptors import need_descriptors
+from crosscard.link.identity import context_of
 from crosscard.link.lobby import Greeting, Lobby
-from crosscard.link.messages import Admit, Challenge, Message, Proof
+from crosscard.link.messages import Admit, Lane, Message, StartTls
 
 
 class Listener:
@@ -26,6 +28,9 @@ class Listener:
         need_descriptors(2)
         self.address = address
         local_socket = f"crosscard-{secrets.token_hex(16)}"
+        self._tickets: set[bytes] = set()
+        # As TLS's client, it shows nothing that comes of the token until the peer has proved it.
+        context = None if address.host is None else context_of(address.token, server_side=False)
         sockets = [_bind(address)]
         self._unlink: weakref.finalize[..., Listener] | None = None
         if address.host is None:
@@ -36,7 +41,7 @@ class Listener:
             sockets[1].bind("\0" + local_socket)
             sockets[1].listen(socket.SOMAXCONN)
         # The thread must not refer to the listener, which would then never be collected.
-        self._lobby = Lobby(address.text, sockets, partial(_greet, address, local_socket))
+        self._lobby = Lobby(address.text, sockets, partial(_greet, address, context, local_socket, self._tickets))
         self._close_lobby = weakref.finalize(self, self._lobby.close)
 
     def take(self, kind: type[M], wanted: Callable[[M], bool] = lambda message: True) -> tuple[Channel, M] | None:
@@ -45,6 +50,20 @@ class Listener:
         It never blocks, and any thread may call it. Give the channel your own `peer` and `waiter`.
         """
         return self._lobby.take(kind, wanted)
+
+    def take_departed(self, kind: type[M], wanted: Callable[[M], bool]) -> tuple[Channel, M] | None:
+        """`take`, among the last few that died or failed while they waited. The channel is closed, and has a `loss`."""
+        return self._lobby.take_departed(kind, wanted)
+
+    @contextlib.contextmanager
+    def tickets(self, count: int) -> Iterator[list[bytes]]:
+        """Within the block, each admits one `Lane`."""
+        tickets = [secrets.token_bytes(16) for _ in range(count)]
+        self._tickets.update(tickets)
+        try:
+            yield tickets
+        finally:
+            self._tickets.difference_update(tickets)
 
     def check(self, needed: bool) -> None:
         """Bind the socket's file again if it was deleted. If a peer is `needed`, raise what keeps one from coming."""
@@ -83,16 +102,26 @@ class Listener:
         self._unlink = weakref.finalize(self, _unlink, self.address.text, self._inode, os.getpid())
 
 
-def _greet(address: Address, local_socket: str, channel: Channel) -> Greeting:
-    if channel.local:
+def _greet(
+    address: Address, context: ssl.SSLContext | None, local_socket: str, tickets: set[bytes], channel: Channel
+) -> Greeting:
+    if context is None or channel.local:
         check_same_user(channel.socket)
         return (yield from _hear(channel))
     channel.limit = HANDSHAKE_MESSAGE
-    nonce = secrets.token_bytes(32)
-    channel.send(Challenge(nonce))
-    proof = channel.narrow((yield from _hear(channel)), Proof)
-    address.check_signature(b"receiver", nonce, proof.mac)
-    channel.send(Admit(address.sign(b"sender", proof.nonce), local_socket))
+    channel.send(StartTls())
+    answer = yield from _hear(channel)
+    if isinstance(answer, Lane):
+        try:
+            tickets.remove(answer.ticket)
+        except KeyError:
+            raise ProtocolError("A tls connection came with a ticket that is unknown or used. Sync again.") from None
+        return answer
+    channel.narrow(answer, StartTls)
+    channel.start_tls(context)
+    while not channel.secure():
+        yield
+    channel.send(Admit(local_socket))
     channel.limit = MAX_MESSAGE if address.token else HANDSHAKE_MESSAGE
     first = yield from _hear(channel)
     if not address.token:

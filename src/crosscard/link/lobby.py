@@ -13,7 +13,7 @@ from typing import NamedTuple
 from crosscard.errors import CrosscardError, DeadlineError, PeerLostError, ResourceError
 from crosscard.link.channel import Channel, M, VersionError, accept
 from crosscard.link.descriptors import descriptor_shortage, lacks_descriptors
-from crosscard.link.messages import Message
+from crosscard.link.messages import Goodbye, Message
 from crosscard.link.waiting import GRACE, Waiter
 
 log = logging.getLogger("crosscard")
@@ -21,6 +21,7 @@ log = logging.getLogger("crosscard")
 HANDSHAKE_SECONDS = 30.0
 MAX_HANDSHAKES = 128
 MAX_WAITING = 1024
+_MAX_DEPARTED = 64
 _SWEEP_SECONDS = 1.0
 
 Greeting = Generator[None, None, Message]
@@ -42,6 +43,7 @@ class Lobby:
         self._name, self._sockets, self._greet = name, sockets, greet
         self._handshakes: dict[Channel, _Handshake] = {}
         self._waiting: dict[Channel, Message] = {}
+        self._departed: dict[Channel, Message] = {}
         self.refusal: tuple[str, float] | None = None
         """Why the last connection was refused, and when."""
         self.obstacle: CrosscardError | None = None
@@ -51,12 +53,12 @@ class Lobby:
         self._thread.start()
 
     def take(self, kind: type[M], wanted: Callable[[M], bool]) -> tuple[Channel, M] | None:
-        for channel, message in self._waiting.copy().items():
-            if isinstance(message, kind) and wanted(message) and self._waiting.pop(channel, None) is not None:
-                if not channel.hung_up():
-                    return channel, message
-                channel.close()
-        return None
+        while (arrival := _pop(self._waiting, kind, wanted)) and arrival[0].hung_up():
+            self._see_off(*arrival)
+        return arrival
+
+    def take_departed(self, kind: type[M], wanted: Callable[[M], bool]) -> tuple[Channel, M] | None:
+        return _pop(self._departed, kind, wanted)
 
     def replace(self, sock: socket.socket) -> None:
         """Listen on `sock` in place of the first socket."""
@@ -123,8 +125,17 @@ class Lobby:
             if now > handshake.deadline:
                 self._refuse(channel, DeadlineError(f"It had not introduced itself after {HANDSHAKE_SECONDS:g} s."))
         for channel in self._waiting.copy():
-            if channel.hung_up():
-                self._dismiss(channel)
+            if channel.hung_up() and (message := self._waiting.pop(channel, None)) is not None:
+                self._see_off(channel, message)
+
+    def _see_off(self, channel: Channel, message: Message) -> None:
+        with contextlib.suppress(CrosscardError):
+            channel.check_alive()  # reads its last words
+        channel.close()
+        if not isinstance(channel.close_reason, Goodbye):
+            self._departed[channel] = message
+            for oldest in list(self._departed.copy())[:-_MAX_DEPARTED]:
+                self._departed.pop(oldest, None)
 
     def _refuse(self, channel: Channel, error: Exception) -> None:
         if not isinstance(error, PeerLostError):
@@ -137,6 +148,13 @@ class Lobby:
     def _dismiss(self, channel: Channel, error: Exception | None = None) -> None:
         if self._handshakes.pop(channel, None) or self._waiting.pop(channel, None) is not None:
             channel.close(error)
+
+
+def _pop(queue: dict[Channel, Message], kind: type[M], wanted: Callable[[M], bool]) -> tuple[Channel, M] | None:
+    for channel, message in queue.copy().items():
+        if isinstance(message, kind) and wanted(message) and queue.pop(channel, None) is not None:
+            return channel, message
+    return None
 
 
 def _stop_listening(sock: socket.socket) -> None:

@@ -5,7 +5,7 @@ import msgspec
 from crosscard import errors
 from crosscard.text import printable
 
-PROTOCOL = 3
+PROTOCOL = 4
 
 _SHARED_ERRORS = (errors.ChecksumError, errors.MismatchError, errors.ProtocolError, errors.UsageError)
 
@@ -14,23 +14,19 @@ class Message(msgspec.Struct, tag=True, array_like=True, frozen=True):
     """Anything sent on a channel. Its class name and the order of its fields are part of the protocol."""
 
 
-class Challenge(Message, frozen=True):
-    """The sender asks a TCP peer to prove the token."""
-
-    nonce: bytes
+class StartTls(Message, frozen=True):
+    """The first words of each side on TCP. They are in clear, so that peers of different versions can say so."""
 
 
-class Proof(Message, frozen=True):
-    """The receiver signs the challenge, and sets one of its own."""
+class Lane(Message, frozen=True):
+    """A connection that its listener has invited, in place of `StartTls`. Whoever takes it must secure it."""
 
-    nonce: bytes
-    mac: bytes
+    ticket: bytes
 
 
 class Admit(Message, frozen=True):
-    """The sender signs the receiver's challenge."""
+    """The listener's first message under TLS."""
 
-    mac: bytes
     local_socket: str
     """An abstract Unix socket, which a receiver on the sender's host moves to."""
 

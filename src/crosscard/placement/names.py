@@ -31,6 +31,7 @@ class Transport(_Name):
 
     AUTO = "auto"
     SHM = "shm"
+    TLS = "tls"
     XCCL = "xccl"
     NCCL = "nccl"
     GLOO = "gloo"

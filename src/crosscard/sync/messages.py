@@ -9,11 +9,13 @@ from crosscard.link.messages import Message
 from crosscard.sync.format.manifest import MAX_DIMS, MAX_TENSORS, TensorSpec
 from crosscard.sync.report import Report, Verified
 
-TransportName = Literal["shm", "xccl", "nccl", "gloo"]
+TransportName = Literal["shm", "tls", "xccl", "nccl", "gloo"]
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Row = tuple[str, str, Annotated[tuple[int, ...], msgspec.Meta(max_length=MAX_DIMS)], str | None]
 """A `TensorSpec`, with its dtype by name."""
 Rows = Annotated[list[Row], msgspec.Meta(max_length=MAX_TENSORS)]
+LaneKey = tuple[bytes, Annotated[str, msgspec.Meta(max_length=1024)]]
+"""The ticket and the identity of one connection of `tls`."""
 
 
 def rows_of(manifest: Iterable[TensorSpec]) -> list[Row]:
@@ -41,12 +43,13 @@ class Hello(Message, frozen=True):
 
 
 class Welcome(Message, frozen=True):
-    """For `shm`, the ring's descriptor travels with it; for a collective, it names the group's store."""
+    """For `shm`, the ring's descriptor travels with it; it names the lanes of `tls`, or a collective's store."""
 
     transport: TransportName
     host: str = ""
     port: Annotated[int, msgspec.Meta(ge=0, le=65535)] = 0
     prefix: str = ""
+    lanes: Annotated[tuple[LaneKey, ...], msgspec.Meta(max_length=64)] = ()
 
 
 class Linked(Message, frozen=True):

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from crosscard import CrosscardError, ProtocolError
 from crosscard.link.channel import Channel
+from crosscard.link.messages import Failure, Lane
 from crosscard.link.waiting import Waiter
 from crosscard.sync import messages
 from crosscard.sync.codec import make_writer
@@ -31,7 +32,8 @@ seeded = settings(derandomize=True, database=None, deadline=None, suppress_healt
 
 ROWS = [("w", "torch.bfloat16", (3, 4), None), ("v", "torch.bfloat16", (3, 4), "w")]
 SAMPLES = [
-    messages.Proof(b"n" * 32, b"m" * 32),
+    Lane(b"t" * 16),
+    messages.Welcome("tls", lanes=((b"t" * 16, "identity"),)),
     hello(),
     messages.Welcome("gloo", "127.0.0.1", 5000, "prefix"),
     messages.Linked("pinned", 1e9),
@@ -41,7 +43,7 @@ SAMPLES = [
     Frame(1, "delta", 2, 3, 40, 7),
     messages.Sums(bytes(8), {"apply": 0.1}, messages.Holding([(0, 24, (0, 24))], "weights", None, False)),
     messages.Commit(Report(1, "dense", 10, 0.1)),
-    messages.Failure("UsageError", "text"),
+    Failure("UsageError", "text"),
 ]
 BLOCKS = 3
 

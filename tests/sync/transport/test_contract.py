@@ -18,8 +18,10 @@ from tests.sync.remote import Remote, digest
 NATIVE = {"cuda": "nccl", "xpu": "xccl"}[CARD]
 CASES = [
     ("shm", "cpu"),
+    ("tls", "cpu"),
     ("gloo", "cpu"),
     pytest.param(("shm", CARD), marks=pytest.mark.gpu),
+    pytest.param(("tls", CARD), marks=pytest.mark.gpu),
     pytest.param(("gloo", CARD), marks=pytest.mark.gpu),
     pytest.param((NATIVE, CARD), marks=pytest.mark.gpu),
 ]

@@ -27,7 +27,7 @@ print(json.dumps([digest(weights), report.mode, sorted(report.paths), report.rep
 
 @pytest.mark.slow
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can make network namespaces")
-def test_the_local_replica_uses_shm_and_the_remote_one_a_collective(pytestconfig):
+def test_the_local_replica_uses_shm_and_the_remote_one_tls(pytestconfig):
     options = {
         "env": {**os.environ, "CROSSCARD_TOKEN": "secret"},
         "cwd": pytestconfig.rootpath,
@@ -43,4 +43,4 @@ def test_the_local_replica_uses_shm_and_the_remote_one_a_collective(pytestconfig
         finally:
             for process in processes:
                 process.kill()
-    assert results == [[results[0][0], "delta", ["gloo (host to host)", "shm (host to host)"], []]] * 3
+    assert results == [[results[0][0], "delta", ["shm (host to host)", "tls (host to host)"], []]] * 3

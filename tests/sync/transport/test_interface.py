@@ -8,24 +8,27 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from crosscard.link.address import Address
 from crosscard.link.channel import Channel
+from crosscard.link.listener import Listener
 from crosscard.link.waiting import Waiter
 from crosscard.sync.device import Device
 from crosscard.sync.format.frames import SLOT_BYTES, SLOTS
 from crosscard.sync.messages import Welcome
-from crosscard.sync.transport import group
+from crosscard.sync.transport import group, tls
 from crosscard.sync.transport.bridge import Bridge
 from crosscard.sync.transport.choice import make_transport
 from crosscard.sync.transport.ring import create_ring, map_ring
+from tests.ports import free_port
 from tests.sync.pairs import noise
 
 CPU = Device("cpu")
-NAMES = ["shm", "gloo", "nccl", "xccl"]
+NAMES = ["shm", "tls", "gloo", "nccl", "xccl"]
 
 
 class End:
-    def __init__(self, name, sock, stack):
-        self.channel = Channel(sock, "the peer", Waiter(30))
+    def __init__(self, name, sock, listener, stack):
+        self.channel = Channel(sock, "the peer", Waiter(30), listener.address)
         self.transport = make_transport(name, self.channel, CPU)
         self.stack = stack
         stack.callback(self.close)
@@ -50,14 +53,18 @@ def ends(request, monkeypatch):
     """gloo stands in for the cards' libraries, beneath our own code for them."""
     make = group.make_backend
     monkeypatch.setattr(group, "make_backend", lambda _, *rest: make("gloo", *rest))
+    monkeypatch.setattr(tls, "LANES", 3)
     with contextlib.ExitStack() as stack:
-        yield connect(*(End(request.param, sock, stack) for sock in socket.socketpair()))
+        listener = stack.enter_context(
+            contextlib.closing(Listener(Address.parse(f"tcp://127.0.0.1:{free_port()}", "")))
+        )
+        yield connect(listener, *(End(request.param, sock, listener, stack) for sock in socket.socketpair()))
 
 
-def connect(sender, receiver):
+def connect(listener, sender, receiver):
     ring = sender.map(create_ring())
     with ThreadPoolExecutor(1) as threads:
-        invited = threads.submit(sender.transport.invite, sender.bridge, ring, "127.0.0.1")
+        invited = threads.submit(sender.transport.invite, sender.bridge, ring, listener)
         welcome = receiver.channel.expect(Welcome, "invite")
         receiver.map(receiver.transport.open_ring())
         receiver.transport.join(receiver.bridge, welcome)

@@ -6,7 +6,7 @@ import time
 from datetime import timedelta
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from crosscard.cards.child_main import step
 from crosscard.doctor.probes import FIRST_ALLOCATION, STAYED_DENSE, Unavailable, host_ram
@@ -108,8 +108,10 @@ def broadcast(
     return result
 
 
-def sync(device: str, shown: list[str], index: int, folder: str, rank: int, ranks: int, size: int) -> dict[str, str]:
-    """Rank 0 sends a version through shared memory, then one with a few changes, and rank 1 compares each."""
+def sync(
+    device: str, shown: list[str], index: int, folder: str, rank: int, ranks: int, size: int, transport: Any
+) -> dict[str, str]:
+    """Rank 0 sends a version, then one with a few changes, and rank 1 compares each."""
     if missing := [name for name in ("msgspec", "numpy", "psutil", "zstandard") if find_spec(name) is None]:
         raise Unavailable(f"this environment lacks {', '.join(missing)}, which crosscard needs")
     place = _open(device, shown, index)
@@ -125,7 +127,7 @@ def sync(device: str, shown: list[str], index: int, folder: str, rank: int, rank
     _meet(folder, "ready", rank, ranks)
     step("the sync", _SLOW)
     if rank == 0:
-        with Sender(address, transport="shm", delta=True, timeout=_PARENT_DECIDES) as sender:
+        with Sender(address, transport=transport, delta=True, timeout=_PARENT_DECIDES) as sender:
             for version in (first, second):
                 weights["weight"].copy_(version)
                 report = sender.send(weights)

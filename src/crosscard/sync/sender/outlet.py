@@ -13,6 +13,7 @@ import torch
 
 from crosscard.errors import DeadlineError
 from crosscard.link.channel import Channel
+from crosscard.link.listener import Listener
 from crosscard.link.waiting import Waiter
 from crosscard.sync.device import Device, Event, reached
 from crosscard.sync.format.frames import SLOTS
@@ -80,12 +81,12 @@ class Outlet:
         """The receivers of the version in progress."""
         return self._audience.peers
 
-    def link(self, channel: Channel, hello: Hello, transport: TransportName, host: str) -> Peer:
+    def link(self, channel: Channel, hello: Hello, transport: TransportName, listener: Listener) -> Peer:
         """Set up the path to a new receiver, and try it on a known pattern."""
         speed = self._bridge.try_download()
         carrier = make_transport(transport, channel, self.device)
         try:
-            carrier.invite(self._bridge, self._ring.fileno(), host)
+            carrier.invite(self._bridge, self._ring.fileno(), listener)
             carrier.send(0, PATTERN_BYTES, self.device.record_event())
             linked = channel.expect(Linked, "try the link")
         except BaseException:

@@ -41,6 +41,10 @@ class Peers:
             accepting_until = time.monotonic() + self._waiter.timeout
             while time.monotonic() < accepting_until and (arrival := self._listener.take(Hello, self._wanted)):
                 self._link(*arrival, outlet)
+            while departure := self._listener.take_departed(Hello, self._wanted):
+                channel, hello = departure
+                channel.peer = _name(hello)
+                self._note_death(channel.loss())
             self._listener.check(needed=len(self.linked) < minimum)
             if len(self.linked) >= minimum:
                 return True
@@ -151,13 +155,13 @@ class Peers:
         return [specs[name]._replace(dtype=dtype) for name in wanted for dtype in sorted(wanted[name], key=str)]
 
     def _link(self, channel: Channel, hello: Hello, outlet: Outlet) -> None:
-        channel.peer, channel.waiter = f"the receiver (process {hello.location.pid})", self._waiter
+        channel.peer, channel.waiter = _name(hello), self._waiter
         waiting = False
         try:
             channel.check_alive()
             waiting = True
             transport = choose_transport(self._transport, outlet.device.location(), hello.location, channel.local)
-            self.linked.append(outlet.link(channel, hello, transport, self._listener.address.host or "127.0.0.1"))
+            self.linked.append(outlet.link(channel, hello, transport, self._listener))
         except BaseException as error:
             channel.close(error)
             if isinstance(channel.close_reason, Goodbye):  # it timed out before this sync began
@@ -170,3 +174,7 @@ class Peers:
 
     def _note_death(self, error: CrosscardError) -> None:
         self._death = self._death or (error, time.monotonic() + min(GRACE, self._waiter.timeout / 2))
+
+
+def _name(hello: Hello) -> str:
+    return f"the receiver (process {hello.location.pid})"

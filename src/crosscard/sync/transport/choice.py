@@ -9,6 +9,7 @@ from crosscard.sync.messages import Location, TransportName
 from crosscard.sync.transport.collective import CollectiveTransport
 from crosscard.sync.transport.interface import Transport
 from crosscard.sync.transport.shm import ShmTransport
+from crosscard.sync.transport.tls import TlsTransport
 from crosscard.text import printable
 
 _COLLECTIVES: dict[str, TransportName] = {"xpu": "xccl", "cuda": "nccl"}
@@ -17,22 +18,21 @@ _OVERRIDE = "CROSSCARD_ALLOW_HIDDEN_PEERS"
 
 def choose_transport(asked: TransportName | None, sender: Location, receiver: Location, local: bool) -> TransportName:
     """`asked` is None for `auto`. `local` says whether the receiver can be handed the ring."""
-    if asked is None:
-        if local:
-            return "shm"
-        native = _COLLECTIVES.get(sender.device, "gloo")
-        return "gloo" if _objection(native, sender, receiver, local) else native
+    if asked is None:  # never a collective, whose ports are open to anyone
+        return "shm" if local else "tls"
     if objection := _objection(asked, sender, receiver, local):
         raise UsageError(printable(objection))
     return asked
 
 
 def make_transport(name: TransportName, channel: Channel, device: Device) -> Transport:
+    if name == "tls":
+        return TlsTransport(channel)
     return ShmTransport(channel) if name == "shm" else CollectiveTransport(name, channel, device)
 
 
 def _objection(transport: TransportName, sender: Location, receiver: Location, local: bool) -> str | None:
-    if transport == "gloo":
+    if transport in ("tls", "gloo"):
         return None
     if transport == "shm":
         return None if local else f"shm cannot reach process {receiver.pid} across a network. Use transport 'auto'."

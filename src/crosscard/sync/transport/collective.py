@@ -3,6 +3,7 @@
 import torch
 
 from crosscard.link.channel import Channel
+from crosscard.link.listener import Listener
 from crosscard.sync.device import Device, Event
 from crosscard.sync.messages import TransportName, Welcome
 from crosscard.sync.transport.bridge import Bridge
@@ -18,9 +19,9 @@ class CollectiveTransport(Transport):
         self._group, self._device = Group(name, channel, device), device
         self.on_card = self._group.on_card
 
-    def invite(self, bridge: Bridge, ring: int, host: str) -> None:
+    def invite(self, bridge: Bridge, ring: int, listener: Listener) -> None:
         self._bridge = bridge
-        self._group.host(host)
+        self._group.host(listener.address.host or "127.0.0.1")
 
     def send(self, slot: int, size: int, after: Event, packed: bytes = b"") -> None:
         if size:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 
+from crosscard.link.listener import Listener
 from crosscard.sync.device import Event
 from crosscard.sync.messages import Welcome
 from crosscard.sync.transport.bridge import Bridge
@@ -20,8 +21,8 @@ class Transport(ABC):
     """Bytes go between the slots on the cards (`Bridge.buffers`), not those in host memory (`Bridge.host`)."""
 
     @abstractmethod
-    def invite(self, bridge: Bridge, ring: int, host: str) -> None:
-        """Sender: send the `Welcome`, and connect. `ring` is the ring's descriptor, and `host` the address to use."""
+    def invite(self, bridge: Bridge, ring: int, listener: Listener) -> None:
+        """Sender: send the `Welcome`, and connect. `ring` is a descriptor, and the receiver came by `listener`."""
 
     @abstractmethod
     def send(self, slot: int, size: int, after: Event, packed: bytes = b"") -> None:

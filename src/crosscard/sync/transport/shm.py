@@ -1,6 +1,7 @@
 """The transport within one host."""
 
 from crosscard.link.channel import Channel
+from crosscard.link.listener import Listener
 from crosscard.sync.device import Event
 from crosscard.sync.messages import Welcome
 from crosscard.sync.transport.bridge import Bridge
@@ -15,7 +16,7 @@ class ShmTransport(Transport):
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
 
-    def invite(self, bridge: Bridge, ring: int, host: str) -> None:
+    def invite(self, bridge: Bridge, ring: int, listener: Listener) -> None:
         self._channel.send(Welcome("shm"), ring)
 
     def send(self, slot: int, size: int, after: Event, packed: bytes = b"") -> None:

@@ -14,7 +14,7 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """They are checked when they are given, as the first sync may come many minutes later."""
 
     delta: Literal["auto"] | bool = "auto"
-    transport: Literal["auto", "shm", "gloo", "nccl", "xccl"] | None = None
+    transport: Literal["auto", "shm", "tls", "gloo", "nccl", "xccl"] | None = None
     timeout: Annotated[float, msgspec.Meta(gt=0, le=MAX_TIMEOUT)] = 60.0
     checksum: bool = True
     exclude: str | tuple[str, ...] | None = None
