@@ -24,7 +24,7 @@ from pathlib import Path
 
 PACKAGES = """
 agent-detector annotated-types anthropic apache-tvm-ffi astor blake3 cachetools cbor2 cffi compressed-tensors
-cryptography datasets depyf dill dnspython docstring_parser email-validator fastapi httpcore2 httptools httpx2
+cryptography daachorse datasets depyf dill dnspython docstring_parser email-validator fastapi httpcore2 httptools httpx2
 ijson jiter jmespath jsonschema jsonschema-specifications lark llguidance loguru model-hosting-container-standards
 msgspec multiprocess openai oss-harmony partial-json-parser peft prometheus-fastapi-instrumentator pybase64 pydantic
 pydantic-extra-types pydantic-settings pydantic_core python-dotenv python-json-logger python-multipart pyzmq

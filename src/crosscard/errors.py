@@ -1,15 +1,35 @@
 """The errors crosscard raises. Each message says what failed, the values seen and the next step."""
 
+import re
+
+_TAG = re.compile(r" \(finding: ([a-z0-9-]+)\)")
+
+
+def tag(finding: str) -> str:
+    """What ends an error's text, and tells `crosscard explain` its finding."""
+    return f" (finding: {finding})"
+
 
 class CrosscardError(Exception):
     """Base of every crosscard error."""
 
+    finding: str = "sync-failed"
+    """The id of a finding in the catalogue of `crosscard explain`."""
     weights_touched: bool = False
     """True when a sync failed after its first write, so a receiver may hold parts of two versions."""
+
+    def __init__(self, message: object = "", *, finding: str | None = None) -> None:
+        # Only text is sure to cross to another process, or into a log. An error that quotes another takes its finding.
+        text = str(message)
+        quoted = (id for id in _TAG.findall(text) if id != CrosscardError.finding)
+        self.finding = finding or next(quoted, self.finding)
+        super().__init__(_TAG.sub("", text) + tag(self.finding))
 
 
 class UsageError(CrosscardError, ValueError):
     """An argument, variable or environment that crosscard cannot work with."""
+
+    finding = "bad-usage"
 
 
 class MismatchError(CrosscardError):

@@ -6,13 +6,9 @@ from crosscard.explain.catalogue import CATALOGUE
 PAGE = Path(__file__).parents[2] / "docs" / "troubleshooting.md"
 
 
-def test_page_has_each_finding_in_the_catalogues_words():
-    entries = dict(re.findall(r"^### (\S+)\n(.*?)(?=^#|\Z)", PAGE.read_text(), re.MULTILINE | re.DOTALL))
-    assert list(entries) == list(CATALOGUE)
-    for id, (cause, remedy) in CATALOGUE.items():
-        text = " ".join(entries[id].split())
-        assert text.startswith("- **Shows as:**"), id
-        assert f"**Cause:** {cause} - **Remedy:** {remedy}" in text, id
+def test_page_lists_each_finding_with_the_start_of_its_cause():
+    rows = [f"| `{id}` | {re.split(r'(?<=[.]) ', entry.cause)[0]} |" for id, entry in CATALOGUE.items()]
+    assert re.findall(r"^\| `.*", PAGE.read_text().partition("## Findings")[2], re.MULTILINE) == rows
 
 
 def test_each_remedy_names_a_command():

@@ -40,3 +40,5 @@ ZERO_FREE = "ValueError: Free memory on device {}(0.0/22.71 GiB) on startup is l
 FREE_QUERY = "RuntimeError: The device ({}) doesn't support querying the available free memory."
 BUILD_LOG = "RuntimeError: The program was built for 1 devices\nBuild program log for '{}':"
 WEDGED = XE + "*ERROR* CRITICAL: Xe has declared device 0000:03:00.0 as wedged."
+RESET = XE + "GT0: Engine reset: engine_class=ccs, logical_mask: 0x1, guc_id=22\n"
+WATCHDOG = "[rank1]:[E511 ProcessGroupNCCL.cpp:688] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=4)\n"

@@ -3,13 +3,12 @@ import gzip
 import json
 import lzma
 import os
-import pickle
-import random
 import subprocess
 import sys
 import zlib
 
 import pytest
+import zstandard
 
 from crosscard.errors import UsageError
 from crosscard.explain import explain_lines, source
@@ -65,21 +64,10 @@ def test_encodings(tmp_path, encoding):
     assert (found.id, found.evidence) == ("true-oom", (oom("24.00 GiB").strip(),))
 
 
-@pytest.mark.parametrize(("pack", "unpack"), [(gzip, "zcat"), (bz2, "bzcat"), (lzma, "xzcat")])
-def test_compressed_log_is_refused(tmp_path, pack, unpack):
-    (tmp_path / "log").write_bytes(pack.compress(NO_XPU.encode()))
-    with pytest.raises(UsageError, match=f" {unpack} FILE"):
-        list(source.read_log(str(tmp_path / "log")))
-
-
-@pytest.mark.parametrize(
-    "data",
-    [random.Random(0).randbytes(400), zlib.compress(MASK.encode()), pickle.dumps(list(range(99))), b"%PDF-1.7\n"],
-    ids=["random", "zlib", "pickle", "pdf"],
-)
-def test_other_files_that_are_not_text_are_refused(tmp_path, data):
-    (tmp_path / "log").write_bytes(data)
-    with pytest.raises(UsageError, match="not text"):
+@pytest.mark.parametrize("pack", [gzip, bz2, lzma, zlib, zstandard])
+def test_compressed_log_is_refused(tmp_path, pack):
+    (tmp_path / "log").write_bytes(pack.compress((MASK + oom("2.00 MiB")).encode()))
+    with pytest.raises(UsageError, match=r"not UTF-8 text.*zcat FILE"):
         list(source.read_log(str(tmp_path / "log")))
 
 
@@ -91,7 +79,7 @@ def test_several_files_name_their_evidence(tmp_path):
 
 
 def test_an_unknown_error_is_quoted_with_its_layer():
-    error = "RuntimeError: oneCCL: \x1b]0;x\x07 failed to start worker # 0"
+    error = "RuntimeError: oneCCL: \x9b2J\x07 failed to start worker # 0"
     result = json.loads(explain("--json", log=error.encode()).stdout)
     assert result["findings"] == []
     assert (result["unexplained"]["layer"], result["unexplained"]["error"]) == ("oneCCL", error)

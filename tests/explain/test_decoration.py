@@ -16,7 +16,7 @@ from tests.explain.lines import IN_LOADER, STARTING, SYNCING, ids, oom
 FULL = oom("512.00 MiB", total="23.91 GiB", free="57.00 MiB", held="9.10 GiB")
 ASSERTION = IN_LOADER + "    assert param_data.shape == loaded_weight.shape\nAssertionError\n"
 CASES = [
-    *((log.read_text(), [] if log.stem == "none" else [log.stem]) for log in LOGS),
+    *LOGS,
     (FULL, ["true-oom"]),
     (SYNCING + ASSERTION, ["sync-shape-mismatch"]),
     (STARTING + ASSERTION, []),
@@ -81,6 +81,10 @@ def test_figures_survive_wrapping_under_an_unknown_launcher(frame, text, expecte
 def test_an_unclosed_record_is_read_once():
     """Trying again from each brace would take hours, and meet the suite's time limit."""
     assert ids('{"a' * 1_000_000 + FULL) == ["true-oom"]
+
+
+def test_unclosed_links_are_read_once():
+    assert ids("\x1b]" * 300_000 + FULL) == ["true-oom"]
 
 
 def test_a_full_card_is_never_called_false_whatever_is_lost():

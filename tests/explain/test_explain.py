@@ -6,14 +6,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from crosscard.explain import explain_lines
+from crosscard.explain import explain_lines, explain_logs
 from crosscard.explain.catalogue import CATALOGUE
 from crosscard.explain.passages import BLOCK, flatten
-from crosscard.explain.signs import SIGNS, own
+from crosscard.explain.sightings import CONTEXT, SIGNS
+from crosscard.explain.signs import spellings
 from tests.explain.cases import CASES
-from tests.explain.lines import BAR, BARE_OOM, IN_LOADER, MASK, NO_XPU, STEP, SYNCING, ids, oom
+from tests.explain.lines import BAR, BARE_OOM, IN_LOADER, MASK, NO_RESOURCES, NO_XPU, RESET, STEP, SYNCING, ids, oom
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=300)
+STARTS = [next(spellings(line))[0].decode() for _, sign in SIGNS for line in sign.says.splitlines()]
 FILLER = "(APIServer pid=420) INFO 09-02 07:46:03 [loggers.py:1] Running: 0 reqs, Waiting: 0 reqs\n"
 PREFIXES = [
     "",
@@ -58,7 +60,7 @@ def test_prefixes_colour_and_wrapping_change_nothing(case, prefix, width, by_wor
 
 
 @seeded
-@given(st.lists(st.text(max_size=20) | st.sampled_from([sign.phrase.decode() for sign in SIGNS]), max_size=12))
+@given(st.lists(st.text(max_size=20) | st.sampled_from(STARTS), max_size=12))
 def test_any_text_gives_well_formed_findings(pieces):
     for found in explain_lines(["".join(pieces)]):
         assert found.id in CATALOGUE
@@ -118,16 +120,28 @@ def test_memory_does_not_grow_with_the_log():
 
 def test_no_pattern_has_an_unbounded_repeat():
     """One would make the time quadratic on a log that repeats the start of a message."""
-    assert [sign.phrase for sign in SIGNS if re.search(rb"(?<!\\)[*+]|,\}", sign.pattern.pattern)] == []
+    assert [sign.then for _, sign in SIGNS if re.search(r"(?<!\\)[*+]|,\}", sign.then)] == []
 
 
-def test_every_sign_names_a_finding_and_is_tested():
-    flats = [flatten(text) for text, _ in CASES]
-    for sign in SIGNS:
-        if isinstance(sign.meaning, str):
-            assert sign.meaning in CATALOGUE
-        if isinstance(sign.meaning, str) and sign not in own.SIGNS:  # those have test_own_errors.py
-            assert any(sign.pattern.search(flat) for flat in flats), sign.phrase
+def test_each_message_is_in_a_log_of_its_finding():
+    def shown(id, line, then):
+        flat = b"\0".join(flatten(text) for text, expected in CASES if id in expected)
+        return any(re.search(pattern, flat) for start, pattern in spellings(line, then) if start in flat)
+
+    lines = [(id, line, s.then) for id, entry in CATALOGUE.items() for s in entry.signs for line in s.says.splitlines()]
+    assert [each for each in lines if not shown(*each)] == []
+
+
+def test_each_name_in_the_data_is_defined():
+    clues = {clue for _, sign in SIGNS for clue in (*sign.needs, *sign.unless, *sign.until)}
+    assert clues <= CONTEXT.clues.keys()
+    assert {each for _, sign in SIGNS for each in sign.where if isinstance(each, str)} == CONTEXT.settings.keys()
+    assert {id for entry in CATALOGUE.values() for id in entry.explains} <= CATALOGUE.keys()
+
+
+def test_a_cause_in_one_log_outranks_a_symptom_in_another_and_quotes_it():
+    (found,) = explain_logs({"server": [NO_RESOURCES], "dmesg": [RESET]}).findings
+    assert (found.id, found.evidence) == ("device-lost", ("dmesg: " + RESET.strip(), "server: " + NO_RESOURCES.strip()))
 
 
 def test_remedy_follows_the_reason_a_card_is_missing():

@@ -220,7 +220,7 @@ def test_with_no_token_tcp_admits_nobody_who_stays_on_it(tcp):
 def test_a_peers_text_cannot_act_on_a_terminal(address):
     with HandSender(address, model()) as hand:
         hand.accept().send(Failure("UsageError", "\x1b]0;title\x07"))
-        assert str(hand.error()).endswith(r"\x1b]0;title\x07")
+        assert str(hand.error()).endswith(r"\x1b]0;title\x07 (finding: bad-usage)")
 
 
 @pytest.mark.parametrize("transport", ["shm", "tls", "gloo"])

@@ -76,7 +76,7 @@ def test_a_missing_module(check):
 def test_an_unquoted_command_is_shown_with_its_quotes(typed, advice):
     error = CliRunner().invoke(app, ["run", *shlex.split(typed)]).exception
     assert isinstance(error, UsageError)
-    assert str(error).endswith(f"Quote it: {advice}")
+    assert str(error).endswith(f"Quote it: {advice} (finding: bad-usage)")
 
 
 def test_a_misspelt_option_is_not_taken_for_part_of_a_command():

@@ -7,7 +7,7 @@ import typer
 
 from crosscard.cli import bench, demo, devices, doctor, explain, push, run, status, verify
 from crosscard.cli.command import Command
-from crosscard.errors import CrosscardError
+from crosscard.errors import CrosscardError, UsageError, tag
 from crosscard.redaction import hide
 from crosscard.text import printable
 
@@ -28,5 +28,6 @@ def main() -> None:
     try:
         app(prog_name="crosscard")
     except CrosscardError as error:
-        print(f"crosscard: {printable(str(error))}", file=sys.stderr)
+        # Advice on usage often ends in a command to copy.
+        print(f"crosscard: {printable(str(error).removesuffix(tag(UsageError.finding)))}", file=sys.stderr)
         sys.exit(2)

@@ -6,15 +6,19 @@ from itertools import takewhile
 from typing import Any
 
 import msgspec
+from rich.ansi import re_ansi
 
 # Where Docker, journald, cloud collectors and Python's JSON loggers keep the text.
 _TEXT_KEYS = re.compile(r"(?i)log|m(?:essage|sg)|text(?:payload)?|line|body|event|err(?:or)?|exc.*|stack.*|traceback")
 _RECORD = re.compile(r'\{ ?"[^\n]*')
-# An escape, or any of the ways in which one gets written out as text. Pasting often drops it and leaves the rest.
-_ESCAPE = r"(?:\x1b|\\{1,4}(?:u001[bB]|x1[bB]|033|e)|\^\[|\#033|&\#27;|<0x1[bB]>|<?ESC>?|[\u241b\ufffd\u2190])"
-_COLOUR = re.compile(rf"{_ESCAPE}\[[0-9;?]{{0,40}}[A-Za-z]|\[\d{{1,3}}(?:;\d{{1,3}}){{0,12}}m(?!(?:s|in)?\])")
-_LINK = re.compile(r"\x1b\]8;[^\x1b\x07\n]{0,2000}(?:\x1b\\|\x07)")
-_MAY_HAVE_COLOUR = re.compile(r"\[[0-9;?]{0,40}[mK]|\[[0-9?]{1,4}[A-Jhl]|\x1b")
+# The ways in which a colour's escape gets written out as text. Pasting often drops it and leaves the rest.
+_WRITTEN_ESCAPE = re.compile(
+    r"""(?: \\{1,4}(?:u001[bB]|x1[bB]|033|e) | \^\[ | \#033 | &\#27; | <0x1[bB]> | <?ESC>? | [\u241b\ufffd\u2190] )
+        (?= \[ [0-9;?]{0,40} [A-Za-z] )
+      | (?= \[ \d{1,3} (?:;\d{1,3}){0,12} m (?!(?:s|in)?\]) )""",
+    re.VERBOSE,
+)
+_MAY_HAVE_COLOUR = re.compile(r"\[[0-9;?]{0,40}[mK]|\[[0-9?]{1,4}[A-Jhl]")
 _WRITTEN_BREAK = re.compile(r"\\[nr](?![a-z][\w.-]{0,40}\\[a-mo-qs-z_])|#012")  # but not a folder in a Windows path
 # Ray's count of duplicates, and the source that rich's logger puts at the right of a message's first line.
 _RAY_SUFFIX = re.compile(r"\[repeated \d{1,9}x across cluster\](?: \(Ray deduplicates[^\n]{0,400})?")
@@ -29,14 +33,20 @@ _NUMBER = re.compile(r"\d+")
 def plain(text: str) -> str:
     """`text` without JSON records, colour or suffixes. Each slow search runs only where a quick one finds cause."""
     # Log rotation leaves runs of NUL.
-    text = _RECORD.sub(_unwrap, text.replace("\0", ""))
+    text = _without_colour(_RECORD.sub(_unwrap, text.replace("\0", "")))
     if _MAY_HAVE_COLOUR.search(text):
-        text = _COLOUR.sub("", _LINK.sub("", text))
+        text = _without_colour(_WRITTEN_ESCAPE.sub("\x1b", text))
     if "\\" in text or "#012" in text:
         text = _WRITTEN_BREAK.sub("\n", text)
     # Progress bars end their lines with a bare CR.
     text = _RAY_SUFFIX.sub("", text.replace("\r", "\n"))
     return _SOURCE_SUFFIX.sub("", text) if _MAY_HAVE_SOURCE.search(text) else text
+
+
+def _without_colour(text: str) -> str:
+    # Cut where each link or title opens, or rich would search from every unclosed one to the end of the line.
+    first, *rest = text.split("\x1b]")
+    return "".join(re_ansi.sub("", part) for part in (first, *("\x1b]" + each for each in rest)))
 
 
 def shared_prefix(text: str) -> re.Pattern[str] | None:

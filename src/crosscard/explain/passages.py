@@ -7,16 +7,14 @@ is then the same string wherever a terminal or a mail client broke it, even insi
 import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from itertools import accumulate, chain, pairwise
 
 from crosscard.explain.decoration import plain, shared_prefix
 
 BLOCK = 1 << 18
+QUOTE_CHARS = 600
 _LOOKAHEAD = 1 << 13  # Holds the longest message, wrapped narrowly with a prefix on each piece.
-LOOKBEHIND = 1 << 14  # Holds a long traceback.
-_QUOTE_CHARS = 600
-_QUOTE_LINES = 12
+_LOOKBEHIND = 1 << 15  # Holds a long traceback.
 
 _IGNORED = bytes(byte for byte in range(33) if byte != ord("\n")) + b"'\"`\\\x7f"
 _PREFIXES = re.compile(
@@ -39,63 +37,55 @@ _PREFIXES = re.compile(
 _NAMES_A_LAYER = re.compile(rb"ccl|drm|error|ze_|[\da-f]{4}:[\da-f]{2}:[\da-f]{2}\.\d")
 
 
+def squeeze(text: str) -> bytes:
+    return text.encode("ascii", "ignore").translate(None, _IGNORED).lower()
+
+
 def flatten(text: str) -> bytes:
-    return _flat_lines(text).replace(b"\n", b"")
+    return b"".join(_flat_lines(text))
 
 
-def _flat_lines(text: str) -> bytes:
-    squeezed = text.encode("ascii", "ignore").translate(None, _IGNORED).lower()
-    return _PREFIXES.sub(b"\n", b"\n" + squeezed)[1:].replace(b"|", b"")
+def _flat_lines(text: str) -> list[bytes]:
+    return _PREFIXES.sub(b"\n", b"\n" + squeeze(text))[1:].replace(b"|", b"").split(b"\n")
+
+
+def excerpt(line: str, column: int) -> str:
+    """As much of `line` as is quoted, with `column` in it."""
+    return line[max(0, min(column - QUOTE_CHARS // 6, len(line) - QUOTE_CHARS)) :][:QUOTE_CHARS].strip()
 
 
 class Passage:
     """A block of the log, with enough of its neighbours to hold a message that starts in it, and its setting."""
 
-    def __init__(self, block: str, following: str, offset: int, preceding: bytes = b"") -> None:
-        own = flatten(block)
-        self.offset = offset
-        """Where the block starts in the whole log's flat text."""
-        self.size = len(own)
-        self.flat = own + flatten(following)
-        self.block = block
-        self._following = following
-        self._preceding = preceding
-
-    def before(self, start: int, size: int) -> bytes:
-        """Up to `size` bytes of flat text that end at `flat[start]`."""
-        return self.flat[start - size : start] if start >= size else self._preceding[start - size :] + self.flat[:start]
-
-    @cached_property
-    def lines(self) -> list[str]:
-        return f"{self.block}\n{self._following}".split("\n")
-
-    @cached_property
-    def _ends(self) -> list[int]:
-        return list(accumulate(map(len, _flat_lines(f"{self.block}\n{self._following}").split(b"\n"))))
-
-    def line_start(self, number: int) -> int:
-        return self._ends[number - 1] if number else 0
+    def __init__(self, preceding: str, block: str, following: str, position: int) -> None:
+        text = f"{preceding}\n{block}\n{following}"
+        flat_lines = _flat_lines(text)
+        self.lines = text.split("\n")
+        self.flat = b"".join(flat_lines)
+        self.starts = [0, *accumulate(map(len, flat_lines))]
+        """Where each line starts in `flat`."""
+        self.own_lines = range(preceding.count("\n") + 1, len(self.lines) - following.count("\n") - 1)
+        self.own = range(self.starts[self.own_lines.start], self.starts[self.own_lines.stop])
+        """The block's part of `flat`."""
+        self.offset = position - self.own.start
+        """Where `flat` starts in the whole log's flat text."""
 
     def line_at(self, position: int) -> int:
-        return bisect_right(self._ends, position)
+        return bisect_right(self.starts, position) - 1
 
-    def quote(self, start: int, end: int) -> tuple[str, ...]:
+    def quote(self, start: int, end: int) -> list[str]:
         """The lines that `flat[start:end]` came from."""
         first = self.line_at(start)
-        lines = self.lines[first : self.line_at(end - 1) + 1]
-        if len(line := lines[0]) > _QUOTE_CHARS:
-            skipped = start - self.line_start(first)
-            column = bisect_right(range(len(line)), skipped, key=lambda stop: len(flatten(line[:stop])))
-            lines[0] = line[max(0, column - _QUOTE_CHARS // 6) :]
-        return tuple(line[:_QUOTE_CHARS].strip() for line in lines if line.strip())[:_QUOTE_LINES]
+        line, *rest = self.lines[first : self.line_at(end - 1) + 1]
+        column = bisect_right(range(len(line)), start - self.starts[first], key=lambda stop: len(flatten(line[:stop])))
+        return [excerpt(line, column), *(excerpt(each, 0) for each in rest if each.strip())]
 
 
 def passages(lines: Iterable[str]) -> Iterator[Passage]:
-    offset, preceding = 0, b""
+    position, preceding = 0, ""
     for block, following in pairwise(chain(map(_plain, _blocks(lines)), [""])):
-        passage = Passage(block, following[:_LOOKAHEAD], offset, preceding)
-        offset += passage.size
-        preceding = passage.before(passage.size, LOOKBEHIND)
+        passage = Passage(preceding, block, following[:_LOOKAHEAD], position)
+        position, preceding = position + len(passage.own), block[-_LOOKBEHIND:]
         yield passage
 
 

@@ -1,89 +1,108 @@
 """Notes where each sign stands in a log."""
 
 import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
 
+import msgspec
+from daachorse import DoubleArrayAhoCorasick
+from msgspec.structs import replace
+
+from crosscard.errors import tag
 from crosscard.explain import memory
+from crosscard.explain.catalogue import CATALOGUE
 from crosscard.explain.passages import Passage
-from crosscard.explain.phrases import Phrases
-from crosscard.explain.signs import SIGNS, Clue, Sign
-from crosscard.explain.signs.sign import nearest
+from crosscard.explain.signs import Setting, Sign, load, spellings
 
-# Libraries try these things, catch the error and quote it in a warning.
-_OPTIONAL = ("runtime-lib-clash", "triton-toolchain", "no-xpu-backend", "no-fp64", "igpu-selected")
-_IN_WARNING = nearest("warning [info] willbedense", "traceback .py,line ccl_error", 500)
-_QUOTED_CLUES = (Clue.XPU_OOM, Clue.BARE_OOM, Clue.ZERO_FREE, Clue.HOST_OOM, Clue.XE_HOST_PAGES)
 _MESSAGE_LINES = 24
-_PHRASES = Phrases(sign.phrase for sign in SIGNS)
+
+
+class _Context(msgspec.Struct, forbid_unknown_fields=True):
+    settings: dict[str, Setting]
+    clues: dict[str, list[Sign]]
+
+
+def _signs() -> Iterator[tuple[str, Sign]]:
+    for id, entry in CATALOGUE.items():
+        for sign in entry.signs:
+            if entry.optional and sign.rank != "warning":
+                yield id, replace(sign, where=(*sign.where, "outside-a-warning"))
+                yield id, replace(sign, rank="warning", where=(*sign.where, "in-a-warning"))
+            else:
+                yield id, sign
+        yield id, Sign(tag(id), rank=entry.raised)
+    yield from ((clue, sign) for clue, signs in CONTEXT.clues.items() for sign in signs)
+
+
+def _index() -> dict[bytes, list[tuple[int, bytes]]]:
+    """For the text that a message starts with: the number of each sign that it may be, and the pattern to try."""
+    index = defaultdict(list)
+    for number, (_, sign) in enumerate(SIGNS):
+        for line in sign.says.splitlines():
+            for start, pattern in spellings(line, sign.then):
+                index[start].append((number, pattern))
+    return index
+
+
+CONTEXT = load("context.yaml", _Context)
+SIGNS = list(_signs())
+"""Each sign with its meaning: a finding's id, or a clue."""
+_INDEX = _index()
+_FINDER, _CANDIDATES = DoubleArrayAhoCorasick(list(_INDEX)), list(_INDEX.values())
 
 
 @dataclass
 class Seen:
     """A sign that a log showed, and where."""
 
+    meaning: str
     sign: Sign
-    meaning: str | Clue
-    warning: bool
     first: int
     last: int
-    lines: tuple[str, ...]
+    lines: list[str]
 
 
-class Record:
+class Sightings:
     """Where each sign was first and last seen. That is all a verdict needs, so the size of the log does not matter."""
 
     def __init__(self) -> None:
         self.end = 0
-        self._seen: dict[tuple[Sign, str | Clue, bool], Seen] = {}
+        self._seen: dict[int, Seen] = {}
 
     def read(self, passage: Passage) -> None:
-        starts = _PHRASES.find(passage.flat)
-        for sign in SIGNS:
-            if sign.phrase in starts:
-                for match in _matches(sign, passage, starts[sign.phrase]):
-                    self._note(sign, passage, match)
-        self.end = passage.offset + passage.size
+        places = defaultdict(list)
+        for start, _, found in _FINDER.find_overlapping(passage.flat):
+            if start in passage.own:
+                for number, pattern in _CANDIDATES[found]:
+                    places[number].append((start, pattern))
+        for number, candidates in places.items():
+            meaning, sign = SIGNS[number]
+            if last := _first_match(sign, passage, reversed(candidates)):
+                if number not in self._seen:
+                    first = _first_match(sign, passage, candidates) or last
+                    lines = passage.quote(*first.span()) if meaning in CATALOGUE else []
+                    self._seen[number] = Seen(meaning, sign, passage.offset + first.start(), 0, lines)
+                self._seen[number].last = passage.offset + last.start()
+        self.end = passage.offset + passage.own.stop
 
-    def all(self, *meanings: str | Clue) -> list[Seen]:
+    def of(self, *meanings: str) -> list[Seen]:
         """What was seen with one of `meanings`, in the order of `SIGNS`."""
-        matching = (seen for seen in self._seen.values() if seen.meaning in meanings)
-        return sorted(matching, key=lambda seen: SIGNS.index(seen.sign))
+        return [seen for _, seen in sorted(self._seen.items()) if seen.meaning in meanings]
 
-    def named(self) -> list[Seen]:
-        """What was seen that names a finding, and has the clue that it needs."""
-        ids = {seen.meaning for seen in self._seen.values() if isinstance(seen.meaning, str)}
-        return [seen for seen in self.all(*ids) if seen.sign.needs is None or self.all(seen.sign.needs)]
-
-    def last(self, *meanings: str | Clue) -> int:
+    def last(self, *meanings: str) -> int:
         """Where any of `meanings` was last seen, or -1."""
-        return max((seen.last for seen in self._seen.values() if seen.meaning in meanings), default=-1)
-
-    def _note(self, sign: Sign, passage: Passage, match: re.Match[bytes]) -> None:
-        meaning, end = sign.meaning, match.end()
-        if meaning is Clue.XPU_OOM:
-            first = passage.line_at(match.start())
-            lines = [line[-2000:] for line in passage.lines[first : first + _MESSAGE_LINES] if line.strip()]
-            meaning = memory.judge_lines(lines) or memory.judge(match[0]) or meaning
-            # The match runs on past a message that lacks its closing words.
-            end = match.start() + max(match[0].rfind(b"pytorch"), match[0].rfind(b"isfree"), len(sign.phrase))
-        warning = sign.warning or (meaning in _OPTIONAL and _IN_WARNING(passage, match))
-        position = passage.offset + match.start()
-        if seen := self._seen.get((sign, meaning, warning)):
-            seen.last = position
-        else:
-            quoted = passage.quote(match.start(), end) if isinstance(meaning, str) or meaning in _QUOTED_CLUES else ()
-            self._seen[sign, meaning, warning] = Seen(sign, meaning, warning, position, position, quoted)
+        return max((seen.last for seen in self.of(*meanings)), default=-1)
 
 
-def _matches(sign: Sign, passage: Passage, start: int) -> list[re.Match[bytes]]:
-    """The matches that start in the block, in their setting. Where all mean the same, only the first and the last."""
-
-    def in_setting(match: re.Match[bytes]) -> bool:
-        return match.start() < passage.size and (sign.where is None or sign.where(passage, match))
-
-    matches = list(sign.pattern.finditer(passage.flat, start))
-    if sign.meaning is Clue.XPU_OOM or sign.meaning in _OPTIONAL:
-        return list(filter(in_setting, matches))
-    first = list(islice(filter(in_setting, matches), 1))
-    return first and [*first, next(filter(in_setting, reversed(matches)))]
+def _first_match(sign: Sign, passage: Passage, candidates: Iterable[tuple[int, bytes]]) -> re.Match[bytes] | None:
+    settings = [CONTEXT.settings[each] if isinstance(each, str) else each for each in sign.where]
+    for start, pattern in candidates:
+        match = re.compile(pattern).match(passage.flat, start)
+        if not match or not all(setting.holds(passage.flat, *match.span()) for setting in settings):
+            continue
+        first = passage.line_at(start)
+        lines = (line[-2000:] for line in passage.lines[first : first + _MESSAGE_LINES] if line.strip())
+        if sign.figures is None or sign.figures == memory.judge(*lines):
+            return match
+    return None

@@ -1,132 +1,57 @@
-"""Weighs the signs in a log against each other."""
+"""Weighs the signs in the logs of a run against each other."""
 
-import msgspec
+from collections.abc import Mapping
 
-from crosscard.explain.findings import Finding, finding
-from crosscard.explain.sightings import Record, Seen
-from crosscard.explain.signs import Clue
+from crosscard.explain.catalogue import CATALOGUE
+from crosscard.explain.findings import Finding
+from crosscard.explain.sightings import Seen, Sightings
 
+# The first of these that the logs show is the answer. All later ones may follow from it.
+_TIERS = (("cause", "general"), ("warning", "hang"), ("symptom",), ("relayed",))
+_ERRORS = ("error", "script-error")
 _EVIDENCE_LINES = 12
-# Warnings whose harm is a hang, which shows as a log that stops.
-_HANGS = ("ccl-ipc-exchange", "mask-hides-peer")
 _LAST_WORDS = 400  # How much flat text a process may print between its last sign of waiting and a hang.
-# Faults that bring on others come first, wherever they stand in the log. Within a rank, the earlier comes first.
-RANKS = {
-    "runtime-lib-clash": -2,
-    "bad-selector": -2,
-    "igpu-selected": -1,
-    "host-ram-mirror": -1,
-    "p2p-corruption": -1,
-    "sync-same-device": -1,
-    "mask-hides-peer": 1,
-}
-_MEMORY = {"false-oom", "true-oom", "single-alloc-limit", "host-ram-mirror"}
-_GUESSES = {
-    "false-oom": "The driver ran out of card memory before the log shows any work, and gave no figures. This is "
-    "probably the false error that Intel drivers give when a process sees two cards.",
-    "true-oom": "The driver ran out of card memory, and the log gives no figures to judge by. The card is probably "
-    "full.",
-}
-
-Faults = dict[str, list[Seen]]
 
 
-class Sightings(Record):
-    """A record of a log, and the findings that follow from it."""
-
-    def findings(self) -> list[Finding]:
-        faults = self._faults()
-        guess = self._guess_oom(faults)
-        if guess:
-            faults[guess] = self.all(Clue.BARE_OOM, Clue.XPU_OOM)
-        self._drop_vague(faults)
-        named = self.named()
-        last_fault = max((seen.last for group in faults.values() for seen in group), default=-1)
-        ids = [seen.meaning for seen in named if seen.warning and self._did_harm(seen, last_fault)]
-        if not faults and not ids:
-            ids = [seen.meaning for seen in named if seen.sign.aftermath and not seen.warning]
-            # crosscard's own errors pass on those of the layers below.
-            ids = [id for id in ids if id != "sync-failed"] or ids
-        for id in ids:
-            faults.setdefault(str(id), [seen for seen in named if seen.meaning == id])
-        in_order = sorted(faults, key=lambda id: (RANKS.get(id, 0), _onset(faults[id])))
-        return [_finding(id, faults[id], _GUESSES[id] if id == guess else None) for id in in_order]
-
-    def is_certain(self) -> bool:
-        """Whether the findings rest on an error, rather than on a warning or on what another fault leaves behind."""
-        return bool(self._faults() or self._guess_oom({}))
-
-    def _faults(self) -> Faults:
-        named = self.named()
-        ids = {seen.meaning for seen in named if not seen.warning and not seen.sign.aftermath}
-        faults = {str(id): [seen for seen in named if seen.meaning == id] for id in ids}
-        if (
-            (pages := self.all(Clue.XE_HOST_PAGES))
-            and (kills := self.all(Clue.HOST_OOM))
-            and not self.all(Clue.ONE_CARD)
-        ):
-            faults["host-ram-mirror"] = pages + kills
-        if zero := self.all(Clue.ZERO_FREE):
-            doubtful = self.all(Clue.INTEL) and not self.all(Clue.FIXED_DRIVER)
-            faults.setdefault("false-zero-free" if doubtful else "true-oom", []).extend(zero)
-        # Battlemage takes allocations of any size, so there a large one fails as a small one would.
-        if self.all(Clue.BATTLEMAGE) and self._may_be_false_oom():
-            large = faults.get("single-alloc-limit", [])
-            if large and all(seen.sign.meaning is Clue.XPU_OOM for seen in large):
-                faults.setdefault("false-oom", []).extend(faults.pop("single-alloc-limit"))
-        return faults
-
-    def _may_be_false_oom(self) -> bool:
-        return bool(self.all(Clue.SEVERAL_CARDS)) and not self.all(Clue.ONE_CARD, Clue.FIXED_DRIVER)
-
-    def _guess_oom(self, faults: Faults) -> str | None:
-        """What an out-of-memory error with no figures means, where nothing else in the log accounts for it."""
-        errors = self.all(Clue.BARE_OOM, Clue.XPU_OOM)
-        if not errors or faults.keys() & _MEMORY:
-            return None
-        failed = _onset(errors)
-        if "device-lost" in faults and _onset(faults["device-lost"]) < failed:
-            return None
-        # The false error strikes at the first allocation, and only with two cards in view.
-        if any(seen.first < failed for seen in self.all(Clue.WORK, Clue.LOADED, Clue.ONE_CARD)):
-            return "true-oom"
-        # torch's message had figures. If they were lost, they may have shown a full card. A model may not fit.
-        return "false-oom" if self._may_be_false_oom() and not self.all(Clue.XPU_OOM, Clue.LOADING) else None
-
-    def _drop_vague(self, faults: Faults) -> None:
-        """The runtime reports a lack of resources after a card is lost, and beside errors that say more."""
-        if vague := faults.get("out-of-resources"):
-            lost_first = "device-lost" in faults and _onset(faults["device-lost"]) < _onset(vague)
-            if lost_first or faults.keys() & _MEMORY:
-                del faults["out-of-resources"]
-
-    def _did_harm(self, warning: Seen, last_fault: int) -> bool:
-        def followed_by(*clues: Clue) -> bool:
-            return self.last(*clues) > warning.last
-
-        if followed_by(Clue.WORK, Clue.BARE_OOM, Clue.XPU_OOM) or last_fault > warning.last:
-            return False
-        if warning.meaning == "no-device":
-            return not followed_by(Clue.SCRIPT_ERROR)
-        if warning.meaning not in _HANGS:
-            return not followed_by(Clue.PROGRESS, Clue.SCRIPT_ERROR, Clue.ERROR)
-        # A wait that ran out is a hang, unless the run had already failed in another way.
-        errors = [seen.first for seen in self.all(Clue.SCRIPT_ERROR, Clue.ERROR) if seen.first > warning.last]
-        if stalls := [max(seen.first, warning.last) for seen in self.all(Clue.STALL) if seen.last > warning.last]:
-            return min(stalls) < min(errors, default=self.end) + _LAST_WORDS // 2
-        if followed_by(Clue.PROGRESS, Clue.SCRIPT_ERROR, Clue.ERROR):
-            return False
-        return self.end - max(warning.last, self.last(Clue.IDLE)) < _LAST_WORDS
+def findings(logs: Mapping[str, Sightings]) -> list[Finding]:
+    """The findings, root cause first. A log's key starts each line of evidence from it."""
+    shown = [(label, seen) for label, log in logs.items() for seen in log.of(*CATALOGUE) if _applies(seen, log)]
+    counted = [seen for label, seen in shown if _did_harm(seen, label, logs)]
+    tier = next(filter(None, ([seen for seen in counted if seen.sign.rank in ranks] for ranks in _TIERS)), [])
+    ids = dict.fromkeys(seen.meaning for seen in sorted(tier, key=lambda seen: (seen.sign.rank != "cause", seen.first)))
+    effects = {effect for id in ids for effect in CATALOGUE[id].explains}
+    return [_finding(id, shown, tier) for id in ids if id not in effects]
 
 
-def _finding(id: str, group: list[Seen], cause: str | None) -> Finding:
-    in_order = sorted(group, key=lambda seen: seen.first)
-    evidence = list(dict.fromkeys(line for seen in in_order for line in seen.lines))[:_EVIDENCE_LINES]
-    advised = next((seen.sign for seen in group if seen.sign.remedy or seen.sign.cause), None)
-    found = finding(id, *evidence, remedy=advised.remedy if advised else None)
-    return msgspec.structs.replace(found, cause=cause or (advised and advised.cause) or found.cause)
+def _applies(seen: Seen, log: Sightings) -> bool:
+    return all(map(log.of, seen.sign.needs)) and not log.of(*seen.sign.unless)
 
 
-def _onset(group: list[Seen]) -> int:
-    """Where a fault first struck: its first error, or failing that its first warning."""
-    return min((seen.warning, seen.first) for seen in group)[1]
+def _did_harm(seen: Seen, label: str, logs: Mapping[str, Sightings]) -> bool:
+    log = logs[label]
+    if seen.sign.rank == "hang":
+        # When one process fails, the others' logs stop at whatever they last warned of.
+        return _hung(seen, log) and not any(other.of(*_ERRORS) for other in logs.values() if other is not log)
+    return seen.sign.rank != "warning" or log.last(*seen.sign.until) < seen.last
+
+
+def _hung(warning: Seen, log: Sightings) -> bool:
+    if log.last("work") > warning.last:
+        return False
+    # A wait that ran out is a hang, unless the run had already failed in another way.
+    if stalls := [max(seen.first, warning.last) for seen in log.of("stall") if seen.last > warning.last]:
+        errors = [seen.first for seen in log.of(*_ERRORS) if seen.first > warning.last]
+        return min(stalls) < min(errors, default=log.end) + _LAST_WORDS // 2
+    went_on = log.last(*warning.sign.until) > warning.last
+    return not went_on and log.end - max(warning.last, log.last("idle")) < _LAST_WORDS
+
+
+def _finding(id: str, shown: list[tuple[str, Seen]], tier: list[Seen]) -> Finding:
+    entry = CATALOGUE[id]
+    related = [(label, seen) for label, seen in shown if seen.meaning in (id, *entry.explains)]
+    related.sort(key=lambda each: (each[1].meaning != id, each[1].first))
+    evidence = tuple(dict.fromkeys(label + line for label, seen in related for line in seen.lines))[:_EVIDENCE_LINES]
+    # A warning beside an error often gives its reason. A symptom beside one says nothing more.
+    signs = [seen.sign for _, seen in shown if seen.meaning == id and (seen in tier or seen.sign.rank == "warning")]
+    advice = next((sign for sign in signs if sign.cause or sign.remedy), entry)
+    return Finding(id, advice.cause or entry.cause, advice.remedy or entry.remedy, evidence)

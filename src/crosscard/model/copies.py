@@ -155,7 +155,7 @@ class Lookalikes:
                 f"The server computes with {some(stale)}, a copy of its weights that even {self._server}'s own reload "
                 "leaves as it was. Turn off the kernel that keeps it, and restart the server."
             )
-            raise MismatchError(self.refusal)
+            raise MismatchError(self.refusal, finding="sync-policy-mismatch")
         self._originals = {path: self._originals[path] for path in after.keys() - tried}
 
     def _fingerprints(self) -> dict[str, tuple[int, set[int]]]:

@@ -224,7 +224,8 @@ def _accepted(trace: Trace, manifest: Sequence[TensorSpec]) -> list[TensorSpec]:
             if dtype.is_floating_point != spec.dtype.is_floating_point:
                 raise MismatchError(
                     f"{spec.name!r} is {spec.dtype} in the trainer and {dtype} in the server. "
-                    + refusals.shape_advice(spec, torch.empty(0, dtype=dtype))
+                    + refusals.shape_advice(spec, torch.empty(0, dtype=dtype)),
+                    finding="sync-shape-mismatch",
                 )
             specs.append(spec._replace(dtype=dtype))
     return specs
@@ -262,7 +263,8 @@ def _refuse_oversized(model: torch.nn.Module, trace: Trace, manifest: Sequence[T
             raise MismatchError(
                 f"{spec.name!r} of shape {tuple(spec.shape)} is larger than its place in the server's "
                 f"{refusals.describe(model, place, trace.layout[place])}. "
-                + refusals.shape_advice(spec, trace.layout[place])
+                + refusals.shape_advice(spec, trace.layout[place]),
+                finding="sync-shape-mismatch",
             )
 
 
@@ -289,7 +291,8 @@ def _unfed_refusal(trace: Trace, names: Sequence[str]) -> MismatchError:
     more = f" and {len(names) - 5} more" if len(names) > 5 else ""
     return MismatchError(
         f"No tensor from the trainer feeds the server's {', '.join(shown)}{more}. "
-        "Send every weight, the frozen ones too, and check `exclude`, and that both hold the same model."
+        "Send every weight, the frozen ones too, and check `exclude`, and that both hold the same model.",
+        finding="sync-name-mismatch",
     )
 
 

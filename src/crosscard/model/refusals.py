@@ -42,9 +42,9 @@ def cannot_load(model: torch.nn.Module, spec: TensorSpec | None, error: Exceptio
     names = {id(each): name for name, each in model.named_parameters()}
     place = next((each for each in _destinations(error.__traceback__) if id(each) in names), None)
     if place is None:
-        return MismatchError(f"{what}{cause}. {name_advice(spec)}")
+        return MismatchError(f"{what}{cause}. {name_advice(spec)}", finding="sync-name-mismatch")
     where = describe(model, names[id(place)], place)
-    return MismatchError(f"{what} into its {where}{cause}. {shape_advice(spec, place)}")
+    return MismatchError(f"{what} into its {where}{cause}. {shape_advice(spec, place)}", finding="sync-shape-mismatch")
 
 
 def describe(model: torch.nn.Module, name: str, place: torch.Tensor) -> str:

@@ -199,7 +199,7 @@ class ModelTarget(Target):
                 f"write {some(dropped) if dropped else 'all of another worker'}, and there is no other way into them. "
                 "Restart the server. To train this model, send an adapter for its other layers (--enable-lora)."
             )
-            raise MismatchError(self._inert)
+            raise MismatchError(self._inert, finding="sync-policy-mismatch")
         self._reload_acts = True
 
     @contextmanager
@@ -217,7 +217,10 @@ class ModelTarget(Target):
         touched = {name.rpartition(".")[0] for name in self._fit.trace.written}
         if halves := [name for name in self._fit.unfed if name.rpartition(".")[0] in touched]:
             self._manifest = None
-            raise MismatchError(f"No tensor from the trainer feeds the server's {some(halves)}. Check `exclude`.")
+            raise MismatchError(
+                f"No tensor from the trainer feeds the server's {some(halves)}. Check `exclude`.",
+                finding="sync-name-mismatch",
+            )
 
     def _is_kept(self, name: str) -> bool:
         written, layer = self._fit.trace.written, name.rpartition(".")[0]
@@ -233,11 +236,12 @@ class ModelTarget(Target):
     def _check_writable(self) -> None:
         self.check_awake()
         if refusal := self._inert or (self._lookalikes and self._lookalikes.refusal):
-            raise MismatchError(refusal)
+            raise MismatchError(refusal, finding="sync-policy-mismatch")
         if self.has_graphs and (made := self._copies.made()):
             raise MismatchError(
                 f"The server copied its weights into {some(made)} in a forward pass, and its graphs would go on "
-                f"reading those copies. {self.eager_advice}, and they are renewed at each sync."
+                f"reading those copies. {self.eager_advice}, and they are renewed at each sync.",
+                finding="sync-policy-mismatch",
             )
 
     def _renew_copies(self) -> None:

@@ -134,7 +134,8 @@ def _refuse_overlap(roles: Sequence[Role]) -> None:
         if shared := sorted(set(first.cards) & set(second.cards)):
             raise UsageError(
                 f"The cards of {first.name} and {second.name} overlap: both have index {join_cards(shared)}. "
-                "Give each role cards of its own; `crosscard devices` lists them. To share one, pass --share-cards."
+                "Give each role cards of its own; `crosscard devices` lists them. To share one, pass --share-cards.",
+                finding="sync-same-device",
             )
 
 

@@ -121,7 +121,8 @@ def check_shape(name: str, sent: Sequence[int], expected: Sequence[int]) -> None
     if tuple(sent) != tuple(expected):
         raise MismatchError(
             f"{name!r} was sent with shape {list(sent)}, where {list(expected)} is expected. "
-            "Check that both sides hold the same model."
+            "Check that both sides hold the same model.",
+            finding="sync-shape-mismatch",
         )
 
 
@@ -137,8 +138,11 @@ def no_place(names: Sequence[str]) -> MismatchError:
         if any(name.startswith(prefix) for name in names)
     ]
     step = hints[0] if hints else "Check that both sides hold the same model."
-    return MismatchError(f"The receiving model has no place for {some(names)}. {step}")
+    return MismatchError(f"The receiving model has no place for {some(names)}. {step}", finding="sync-name-mismatch")
 
 
 def not_sent(names: Sequence[str]) -> MismatchError:
-    return MismatchError(f"The sender's weights lack {some(names)}. A version is the whole model: send every tensor.")
+    return MismatchError(
+        f"The sender's weights lack {some(names)}. A version is the whole model: send every tensor.",
+        finding="sync-name-mismatch",
+    )

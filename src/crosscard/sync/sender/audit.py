@@ -29,7 +29,8 @@ class Audit:
             if (held := sum(regions[number][2] for number in numbers)) != image.sizes[entry]:
                 raise MismatchError(
                     f"The workers of one replica hold {held:,} of the {image.sizes[entry]:,} bytes of "
-                    f"{image.entries[entry].name!r}. Check its shape, and that `receivers` counts every worker."
+                    f"{image.entries[entry].name!r}. Check its shape, and that `receivers` counts every worker.",
+                    finding="sync-shape-mismatch",
                 )
         self._entries = np.array([region[1] for region in regions], dtype=np.int64)
         self._copies = np.array(copies, dtype=np.int64)

@@ -79,7 +79,8 @@ class Publisher:
         if not_finite := [name for name in tally.not_finite if rollout and name not in rollout.buffers]:
             raise UsageError(
                 f"{some(not_finite)} holds a NaN or an infinity in the server's dtype. The training has "
-                "diverged, or a value is too large for that dtype (float16 ends at 65,504: serve in bfloat16)."
+                "diverged, or a value is too large for that dtype (float16 ends at 65,504: serve in bfloat16).",
+                finding="weights-not-finite",
             )
         encoded = time.perf_counter()
         stages = {"gather": source.seconds, "encode": encoded - started - source.seconds - self._outlet.seconds["wait"]}

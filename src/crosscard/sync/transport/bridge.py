@@ -164,7 +164,8 @@ class Bridge:
             return PATTERN_BYTES / min(seconds)
         if self.path != "pinned":
             raise ChecksumError(
-                f"A known pattern arrived wrong between host memory and {self._device.where}. Run `crosscard doctor`."
+                f"A known pattern arrived wrong between host memory and {self._device.where}. Run `crosscard doctor`.",
+                finding="card-copy-wrong",
             )
         log.warning("Copies between %s and the pinned ring gave wrong data; using buffers.", self._device.where)
         self._unpin()
