@@ -36,6 +36,14 @@ def test_log_text_stays_text(flags):
     assert output.replace("\n", "").isprintable()
 
 
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+@pytest.mark.parametrize("error", [NO_XPU, "ValueError: bad"])
+def test_a_secret_in_the_log_is_not_quoted(flags, error):
+    output = explain(*flags, log=f'{error.strip()} {{"api_key": "s3cr3t-of-the-user"}}'.encode()).stdout
+    assert b"api_key" in output
+    assert b"s3cr3t" not in output
+
+
 def test_says_when_nothing_is_known():
     assert explain("-", log=b"all well\n").stdout.startswith(b"No known failure")
 

@@ -16,7 +16,7 @@ from crosscard.explain.catalogue import CATALOGUE
 from crosscard.link.messages import Failure
 from crosscard.model import refusals
 from crosscard.sync.format.manifest import TensorSpec
-from tests.explain.lines import LOST, ids
+from tests.explain.lines import LOST, STEP, ids
 
 KINDS = [kind for kind in vars(errors).values() if isinstance(kind, type)]
 
@@ -55,6 +55,10 @@ def test_a_finding_survives_a_relay(kind, relay):
     error = relay(kind("A message.", finding="weights-not-finite"))
     assert [error.finding] == ids(shown(error)) == ["weights-not-finite"]
     assert str(error).count("weights-not-finite") == 1
+
+
+def test_a_logged_refusal_that_the_run_got_past_is_no_finding():
+    assert ids(f"Refused a connection: {errors.ProtocolError('It has another token.')}\n" + STEP) == []
 
 
 def test_a_failed_sync_gives_way_to_its_cause():

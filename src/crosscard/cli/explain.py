@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 from collections.abc import Iterator
 from typing import Annotated
@@ -7,6 +8,7 @@ import typer
 
 from crosscard.cli.output import print_findings, print_unexplained
 from crosscard.errors import UsageError
+from crosscard.redaction import Secrets
 from crosscard.text import printable
 
 
@@ -27,7 +29,7 @@ def explain(
     explanation = explain_logs({path: _read(path) for path in ["-" if file is None else file, *(more or ())]})
     if as_json:
         # json escapes all but printable ASCII, so the log cannot act on a terminal from here either.
-        print(json.dumps(msgspec.to_builtins(explanation), indent=2))
+        print(json.dumps(Secrets.of(sys.argv, os.environ).hide_in(msgspec.to_builtins(explanation)), indent=2))
     elif explanation.findings:
         print_findings(explanation.findings)
     elif explanation.unexplained:

@@ -13,10 +13,11 @@
 #   then     A regular expression for the flat text that follows (see passages.py). Bound every repeat.
 #   where    Settings that the text around it must meet: by name from context.yaml, or written here.
 #   needs    Clues from context.yaml that the log must all show. It must show none of `unless`.
+#   until    Clues that clear it when they follow it, in place of a warning's usual ones.
 #   figures  What the figures in torch's out-of-memory message must show (see memory.py).
 #   rank     cause     The default.
 #            general   Causes can bring it on, so it is listed after them.
-#            warning   Runs can go on after it. It counts with neither of those, if no clue of `until` follows.
+#            warning   Runs can go on after it. It counts with neither of those, if no work, progress or error follows.
 #            hang      A warning that counts only if the log then stops, or a wait runs out.
 #            symptom   It counts with none of those.
 #            relayed   It passes another's failure on, and counts only alone.

@@ -31,7 +31,8 @@ def _signs() -> Iterator[tuple[str, Sign]]:
                 yield id, replace(sign, rank="warning", where=(*sign.where, "in-a-warning"))
             else:
                 yield id, sign
-        yield id, Sign(tag(id), rank=entry.raised)
+        # A failed sync is also logged where the run goes on, as for a stranger that was refused.
+        yield id, Sign(tag(id), rank=entry.raised, until=("work",) if entry.raised == "relayed" else ())
     yield from ((clue, sign) for clue, signs in CONTEXT.clues.items() for sign in signs)
 
 

@@ -48,7 +48,7 @@ class Sign(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     figures: Figures | None = None
     needs: tuple[str, ...] = ()
     unless: tuple[str, ...] = ()
-    until: tuple[str, ...] = ("work", "progress", "error", "script-error")
+    until: tuple[str, ...] = ()
     cause: str | None = None
     remedy: str | None = None
 

@@ -9,6 +9,7 @@ from crosscard.explain.sightings import Seen, Sightings
 # The first of these that the logs show is the answer. All later ones may follow from it.
 _TIERS = (("cause", "general"), ("warning", "hang"), ("symptom",), ("relayed",))
 _ERRORS = ("error", "script-error")
+_WENT_ON = ("work", "progress", *_ERRORS)
 _EVIDENCE_LINES = 12
 _LAST_WORDS = 400  # How much flat text a process may print between its last sign of waiting and a hang.
 
@@ -32,7 +33,7 @@ def _did_harm(seen: Seen, label: str, logs: Mapping[str, Sightings]) -> bool:
     if seen.sign.rank == "hang":
         # When one process fails, the others' logs stop at whatever they last warned of.
         return _hung(seen, log) and not any(other.of(*_ERRORS) for other in logs.values() if other is not log)
-    return seen.sign.rank != "warning" or log.last(*seen.sign.until) < seen.last
+    return log.last(*seen.sign.until or (_WENT_ON if seen.sign.rank == "warning" else ())) < seen.last
 
 
 def _hung(warning: Seen, log: Sightings) -> bool:
@@ -42,7 +43,7 @@ def _hung(warning: Seen, log: Sightings) -> bool:
     if stalls := [max(seen.first, warning.last) for seen in log.of("stall") if seen.last > warning.last]:
         errors = [seen.first for seen in log.of(*_ERRORS) if seen.first > warning.last]
         return min(stalls) < min(errors, default=log.end) + _LAST_WORDS // 2
-    went_on = log.last(*warning.sign.until) > warning.last
+    went_on = log.last(*_WENT_ON) > warning.last
     return not went_on and log.end - max(warning.last, log.last("idle")) < _LAST_WORDS
 
 
