@@ -50,6 +50,7 @@ class Run:
     def __init__(self, folder, *options, env=(), stop=("--stop-timeout", "0.2")):
         self.mark = uuid.uuid4().hex
         self.temporary = folder
+        stop = () if "--stop-timeout" in options else stop
         self._files = [folder / f"{self.mark}.{name}" for name in ("out", "err")]
         inherited = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
         with open(self._files[0], "w") as out, open(self._files[1], "w") as err:

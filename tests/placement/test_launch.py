@@ -156,9 +156,35 @@ def test_ctrl_c_waits_for_a_save_behind_a_wrapper_and_says_so(start):
     run = start("--trainer", python(wrapper), stop=())
     run.pid("trainer")
     run.launcher.send_signal(signal.SIGINT)
-    wait_until(lambda: "waiting up to 60 s (--stop-timeout) for trainer to end; Ctrl-C again" in run.err)
+    wait_until(lambda: "waiting up to 300 s (--stop-timeout) for trainer to end; Ctrl-C again" in run.err)
     (run.temporary / "finish").touch()
     assert (run.finish(), run.out.splitlines()[-1]) == (130, "[trainer] saved")
+
+
+# Like Transformers' `enable_jit_checkpoint`, it goes on with its step, which needs the server and a data loader.
+PREEMPTED = """
+import os, signal, subprocess, time, urllib.request
+loader, asked = subprocess.Popen(["sh", "-c", "trap '' INT; read line"], stdin=subprocess.PIPE), []
+for number in signal.SIGINT, signal.SIGTERM:
+    signal.signal(number, lambda *_: asked.append(True))
+time.sleep(0.2)
+print("pid", os.getpid())
+while not asked:
+    time.sleep(0.01)
+time.sleep(0.5)
+reply = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(os.environ["CROSSCARD_SERVER_URL"])
+print("saved", reply.status, loader.poll())
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("wrapped", [False, True], ids=["plain", "wrapped"])
+def test_the_server_outlasts_a_trainer_that_is_saving(start, number, wrapped):
+    wrapper = f"import os, shlex; os.spawnv(os.P_WAIT, {sys.executable!r}, shlex.split({python(PREEMPTED)!r}))"
+    run = job(start, "--stop-timeout", "30", trainer=wrapper if wrapped else PREEMPTED)
+    run.pid("trainer")
+    run.launcher.send_signal(number)
+    assert (run.finish(), "[trainer] saved 200 None\n" in run.out) == (128 + number, True)
 
 
 @pytest.mark.parametrize(("number", "cause"), [(signal.SIGINT, "Ctrl-C"), (signal.SIGTERM, "SIGTERM")])

@@ -7,6 +7,7 @@ from crosscard.placement.names import Layout, Transport
 from crosscard.placement.plan import Choice, default_choice, plan
 from crosscard.placement.request import read_request
 from crosscard.placement.server import EXTENSION
+from crosscard.placement.sharing import fit_cards
 from crosscard.placement.vllm_install import VllmInstall
 
 MASK = "ZE_AFFINITY_MASK"
@@ -38,9 +39,9 @@ def planned(
     inventory = None if device == "cpu" else Inventory(device, cards, env=environ)
     servers = [server] if isinstance(server, str) else server
     request = read_request(trainer, trainer_cards, servers, [server_cards] if server_cards else [], **options)
-    installs = {role.name: install for role in request.servers}
+    installs = {role.name: install for role in (*request.servers, *request.services)}
     host = Host(environ, inventory, "/tmp/private", installs, sglang=installs, new_key="a-new-key")
-    return plan(request, host, choice or default_choice(request))
+    return plan(fit_cards(request, host), host, choice or default_choice(request))
 
 
 def added(server=SERVE, **options):

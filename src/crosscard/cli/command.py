@@ -18,14 +18,16 @@ class Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         ctx.meta["typed"] = list(args)
         with _hiding_secrets(ctx):
-            self.check(ctx, list(args))
-            return super().parse_args(ctx, args)
+            ctx.meta["typed"] = self.completed(ctx, args)
+            return super().parse_args(ctx, list(ctx.meta["typed"]))
 
-    def check(self, ctx: Any, args: list[str]) -> None:
-        _, _, given = self.make_parser(ctx).parse_args(args)
+    def completed(self, ctx: Any, args: list[str]) -> list[str]:
+        """The arguments to parse, once they have been checked."""
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
         for option, count in Counter(given).items():
             if count > 1 and not (option.multiple or getattr(option, "is_flag", False)):
                 raise UsageError(f"{option.opts[0]} is given {count} times, and takes one value. Give it once.")
+        return args
 
     def invoke(self, ctx: Any) -> Any:
         with _hiding_secrets(ctx):

@@ -28,19 +28,32 @@ if TYPE_CHECKING:
 
 
 class RunCommand(Command):
-    """Recognises a role's command that has lost its quotes, which would be an unknown option or an extra argument."""
+    """Recognises a role's command that has lost its quotes, which would be an unknown option or an extra argument.
 
-    def check(self, ctx: Any, args: list[str]) -> None:
+    Adds the options of a `--config` file.
+    """
+
+    def completed(self, ctx: Any, args: list[str]) -> list[str]:
+        self._require_quotes(ctx, args)
+        values, _, given = self.make_parser(ctx).parse_args(list(super().completed(ctx, args)))
+        if not isinstance(path := values.get("config"), str):
+            return args
+        from crosscard.cli.config_file import arguments_in
+
+        options = {each.opts[0].removeprefix("--"): each for each in self.params if each.name != "config"}
+        saved = arguments_in(ctx, path, options)
+        return [*(word for name, words in saved.items() if options[name] not in given for word in words), *args]
+
+    def _require_quotes(self, ctx: Any, args: list[str]) -> None:
         ours = [name for parameter in self.get_params(ctx) for name in parameter.opts]
         words = [part for word in args for part in (word.split("=", 1) if word.partition("=")[0] in ours else [word])]
         for at, option in enumerate(words[:-1]):
-            if option not in ("--server", "--trainer") or words[at + 1] in ours:
+            if option not in ("--server", "--service", "--trainer") or words[at + 1] in ours:
                 continue
             command, loose = words[at + 1], list(itertools.takewhile(lambda word: word not in ours, words[at + 2 :]))
             if loose and not (loose[0].startswith("-") and get_close_matches(loose[0], ours, cutoff=0.8)):
                 whole = shlex.quote(f"{command} {shlex.join(loose)}")
                 raise UsageError(f"{option} takes its whole command as one argument. Quote it: {option} {whole}")
-        super().check(ctx, args)
 
 
 def run(
@@ -52,6 +65,15 @@ def run(
     ] = None,
     trainer: Annotated[str | None, typer.Option(metavar="COMMAND", help="Such as 'python train.py'.")] = None,
     trainer_cards: Annotated[str | None, typer.Option(metavar="CARDS", help="Default: the lowest free card.")] = None,
+    service: Annotated[
+        list[str] | None, typer.Option(metavar="COMMAND", help="A judge or an environment, which gets no weights.")
+    ] = None,
+    service_cards: Annotated[
+        list[str] | None, typer.Option(metavar="CARDS", help="Or none. Default: the lowest free for vLLM, else none.")
+    ] = None,
+    config: Annotated[
+        str | None, typer.Option(metavar="FILE.yaml", help="These options, as keys. A flag overrides its key.")
+    ] = None,
     device: Annotated[Device, typer.Option(help="The kind of card.")] = Device.AUTO,
     layout: Annotated[Layout, typer.Option(help="How roles are put on their cards.")] = Layout.AUTO,
     transport: Annotated[
@@ -70,7 +92,7 @@ def run(
     ] = 1800,
     stop_timeout: Annotated[
         float | None,
-        typer.Option(min=0, metavar="SECONDS", help="For a role to end once asked. Default: 10, or 60 after Ctrl-C."),
+        typer.Option(min=0, metavar="SECONDS", help="For a role to end once asked. Default: 10, or 300 to save."),
     ] = None,
     freeze_timeout: Annotated[
         float, typer.Option(min=0, metavar="SECONDS", help="For a role to stay stopped, before the run fails.")
@@ -78,7 +100,7 @@ def run(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan. Probe and start nothing.")] = False,
     json: Annotated[bool, typer.Option("--json", help="With --dry-run, print the plan as JSON.")] = False,
     share_cards: Annotated[
-        bool, typer.Option("--share-cards", help="Let roles name the same card. Limit the server's memory.")
+        bool, typer.Option("--share-cards", help="Let roles share a card, and give vLLM a part of its memory.")
     ] = False,
     quiet: Annotated[
         bool, typer.Option("--quiet", "-q", help="Keep the server's output out of sight, in the --log file.")
@@ -95,6 +117,7 @@ def run(
     from crosscard.placement.launch import launch
     from crosscard.placement.plan import default_choice, plan
     from crosscard.placement.request import read_request
+    from crosscard.placement.sharing import fit_cards
     from crosscard.placement.supervisor import Deadlines
 
     if json and not dry_run:
@@ -104,6 +127,8 @@ def run(
         trainer_cards,
         server or (),
         server_cards or (),
+        services=service or (),
+        service_cards=service_cards or (),
         layout=layout,
         transport=transport,
         sync=sync,
@@ -112,7 +137,8 @@ def run(
         lora=lora,
     )
     host = inspect_host(request, device, dict(os.environ), dry_run)
-    secrets = secrets_of([*(server or ()), trainer or ""], os.environ, [host.new_key])
+    request = fit_cards(request, host)
+    secrets = secrets_of([*(server or ()), *(service or ()), trainer or ""], os.environ, [host.new_key])
     _say(*host.notes)
     probing = host.inventory is not None and not (dry_run or no_probe)
     choice = _choose(request, host, allow_debug_keys) if probing else default_choice(request)
@@ -126,8 +152,8 @@ def run(
         print(_as_json(shown) if json else _as_text(shown, host))
         return
 
-    stop, interrupt = (10.0, 60.0) if stop_timeout is None else (stop_timeout, stop_timeout)
-    deadlines = Deadlines(startup_timeout, stop, freeze_timeout, interrupt)
+    stop, save = (10.0, 300.0) if stop_timeout is None else (stop_timeout, stop_timeout)
+    deadlines = Deadlines(startup_timeout, stop, freeze_timeout, save)
     if quiet and log is None:
         log = time.strftime(f"crosscard-%Y%m%d-%H%M%S-{os.getpid()}.log")
     with nullcontext() if log is None else _open_log(log) as file:

@@ -15,6 +15,7 @@ from crosscard.doctor.results import LEVEL_ZERO, TORCH, VLLM, Name, Probe
 from crosscard.errors import CrosscardError, UsageError
 from crosscard.explain.findings import Finding, finding
 from crosscard.placement.host import Host
+from crosscard.placement.layouts import layout_of
 from crosscard.placement.names import Layout, Transport
 from crosscard.placement.plan import ALLOW_HIDDEN_PEERS, Choice, default_choice, plan
 from crosscard.placement.request import TRAINER, Request, Role
@@ -45,7 +46,7 @@ def choose(
     inventory = host.inventory
     if inventory is None:
         return default_choice(request)
-    if inventory.problems and any(role.cards[-1] >= len(inventory.visible) for role in request.roles):
+    if inventory.problems and any(role.cards[-1] >= len(inventory.visible) for role in request.on_cards):
         findings = merge(finding(problem.id, problem.text) for problem in inventory.problems)
         raise Refusal(f"only {len(inventory.visible)} {inventory.device} card(s) can be used", findings)
 
@@ -71,7 +72,7 @@ def _expressible(request: Request, host: Host) -> Iterator[Layout]:
     layouts = [default_choice(request).layout]
     if request.layout == Layout.AUTO:
         layouts.append(Layout.MASK)
-        if any(role.vllm and len(role.cards) > 1 for role in request.servers):
+        if any(role.vllm and len(role.cards) > 1 for role in request.roles):
             layouts.append(Layout.WORKER_MASK)
     errors = []
     for layout in dict.fromkeys(layouts):
@@ -99,7 +100,7 @@ class _Trial:
         self._inventory = inventory
         self._allow_debug_keys = allow_debug_keys
         self._prober = Prober(inventory, inventory.env, progress)
-        self._pythons = {role.name: _python_with_torch(role, inventory) for role in request.roles}
+        self._pythons = {role.name: _python_with_torch(role, inventory) for role in request.on_cards}
         self._said: list[str] = []
 
     def findings(self) -> list[Finding]:
@@ -108,8 +109,8 @@ class _Trial:
     def attempt(self, layout: Layout, remedied: bool, rejected: Sequence[str]) -> Choice:
         """`rejected` says why the layouts before this one were passed over."""
         self._said = []
-        sites = {role.name: self._fit(role, self._sites(role, layout), remedied) for role in self._request.roles}
-        for role in self._request.roles:
+        sites = {role.name: self._fit(role, self._sites(role, layout), remedied) for role in self._request.on_cards}
+        for role in self._request.on_cards:
             workers = sites[role.name][: role.server.workers if role.server else None]
             self._read_memory(role, workers)
             if len(workers) > 1:
@@ -130,7 +131,7 @@ class _Trial:
         return Choice(layout, transport, "; ".join([summary, *self._said, *rejected]), env, hidden_peers_work)
 
     def _sites(self, role: Role, layout: Layout) -> list[Site]:
-        python = self._pythons[role.name] or sys.executable
+        python, layout = self._pythons[role.name] or sys.executable, layout_of(role, layout)
         if layout == Layout.WORKER_MASK and role.name != TRAINER:
             return [Site(card, (card,), python, role.command.env) for card in role.cards]
         shown = None if layout == Layout.INDEX else role.cards

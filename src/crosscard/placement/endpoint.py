@@ -21,6 +21,8 @@ class HttpEndpoint(msgspec.Struct, frozen=True):
     port: int
     tls: bool = False
     health: str = "/health"
+    any_program: bool = False
+    """It may refuse the request in any way, so only an error of its own means that it is not ready."""
 
     @classmethod
     def from_url(cls, url: str) -> "HttpEndpoint":
@@ -80,6 +82,7 @@ class HttpEndpoint(msgspec.Struct, frozen=True):
 
         try:
             # We send nothing and use only the status, and the certificate is seldom made out to loopback.
-            return request("GET", self.url + self.health, timeout=_HEALTH_SECONDS, verify=False).status in (200, 404)
+            status = request("GET", self.url + self.health, timeout=_HEALTH_SECONDS, verify=False).status
         except OSError:
             return False
+        return status in (200, 404) or (self.any_program and (status < 500 or status == 501))

@@ -45,7 +45,7 @@ class Host(msgspec.Struct, frozen=True):
 
     def describe(self, indices: Sequence[int]) -> str:
         """The cards at `indices`, with both numbers that `crosscard devices` shows."""
-        if self.inventory is None:
+        if self.inventory is None or not indices:
             return "the CPU"
         each = (f"{card.card} ({self.device}:{card.index}, {card.name})" for card in self.cards(indices))
         return f"card(s) {', '.join(each)}"
@@ -59,20 +59,20 @@ def inspect_host(request: Request, device: Device, environ: Mapping[str, str], d
         notes += [problem.text for problem in inventory.problems]
         if dry_run and not inventory.cards:
             notes.append(f"found no {inventory.device} card; planning for a host that has those named")
-            inventory = _assume_cards(inventory.device, environ, 1 + max(role.cards[-1] for role in request.roles))
+            inventory = _assume_cards(inventory.device, environ, 1 + max(role.cards[-1] for role in request.on_cards))
 
     installs = {
         role.name: find_vllm(
             role.command.argv, role.vllm.program, apply_changes(environ, role.command.env), not dry_run
         )
-        for role in request.servers
+        for role in request.roles
         if role.vllm
     }
     sglang = {
         role.name: find_sglang(
             role.command.argv, role.sglang.program, apply_changes(environ, role.command.env), not dry_run
         )
-        for role in request.servers
+        for role in request.roles
         if role.sglang
     }
     # Only when asked: where a card has merely gone missing, vLLM's own complaint is the useful one.

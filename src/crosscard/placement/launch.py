@@ -26,7 +26,7 @@ from crosscard.placement.supervisor import ORPHANED_STOP_SECONDS, Deadlines, Out
 from crosscard.placement.sweeper import Sweeper
 
 # What a supervisor may need past the stop deadline, to kill the roles and drain their output.
-_SUPERVISOR_SECONDS = 25.0
+_SUPERVISOR_SECONDS = 40.0
 _ECHO_SECONDS = 0.25
 
 
@@ -105,7 +105,7 @@ def _forwarding_signals(supervisor: Connection) -> Iterator[list[float]]:
 def _await_outcome(pipe: Connection, supervisor: psutil.Process, signals: list[float], deadlines: Deadlines) -> Outcome:
     seconds_frozen = 0
     with suppress(EOFError, OSError):
-        while not signals or time.monotonic() < signals[0] + deadlines.interrupt + deadlines.stop + _SUPERVISOR_SECONDS:
+        while not signals or time.monotonic() < signals[0] + deadlines.save + deadlines.stop + _SUPERVISOR_SECONDS:
             if pipe.poll(1):
                 return msgspec.json.decode(pipe.recv_bytes(), type=Outcome)
             seconds_frozen = seconds_frozen + 1 if supervisor.status() == psutil.STATUS_STOPPED else 0

@@ -6,7 +6,7 @@ from crosscard.cards.selector import SELECTOR
 from crosscard.errors import UsageError
 from crosscard.placement.host import Host
 from crosscard.placement.names import Device, Layout
-from crosscard.placement.request import TRAINER, Request, Role, join_cards
+from crosscard.placement.request import SERVICE, TRAINER, Request, Role, join_cards
 from crosscard.placement.vllm_install import VllmInstall
 
 OFFSET = "VLLM_XPU_DEVICE_OFFSET"
@@ -21,16 +21,17 @@ def require_cards(request: Request, host: Host) -> None:
     if host.inventory is None:
         return
     count = len(host.inventory.visible)
-    for role in request.roles:
+    for role in request.on_cards:
         if role.cards[-1] >= count:
+            share = " With --share-cards, roles can take the same one." if count and not role.cards_named else ""
             raise UsageError(
                 f"{role.name} asks for {host.device}:{role.cards[-1]}, but there are {count} {host.device} card(s)"
-                f"{_within_masks(host)}, counted from 0. `crosscard devices` lists them."
+                f"{_within_masks(host)}, counted from 0. `crosscard devices` lists them.{share}"
             )
         if role.server and role.server.workers > len(role.cards):
             raise UsageError(
                 f"{role.name} starts {role.server.workers} workers, but has {len(role.cards)} card(s). "
-                "Name more in --server-cards, or lower its parallel sizes."
+                f"Name more in {role.cards_option}, or lower its parallel sizes."
             )
 
 
@@ -40,7 +41,7 @@ def warn_of_integrated(role: Role, host: Host) -> list[str]:
         return []
     warning = f"warning: {role.name} is on an integrated GPU, {host.describe(integrated)}"
     if discrete := [index for index, card in enumerate(host.inventory.visible) if not card.integrated]:
-        return [f"{warning}. For a discrete card, give {_option(role)} an index from {join_cards(discrete)}"]
+        return [f"{warning}. For a discrete card, give {role.cards_option} an index from {join_cards(discrete)}"]
     if any(not card.integrated for card in host.inventory.cards):
         return [f"{warning}. The host has discrete cards, but none{_within_masks(host)}"]
     return [warning]
@@ -52,17 +53,22 @@ def _within_masks(host: Host) -> str:
     return within and f" within {within}"
 
 
-def _option(role: Role) -> str:
-    return "--trainer-cards" if role.name == TRAINER else "--server-cards"
+def layout_of(role: Role, layout: Layout) -> Layout:
+    """Only a mask can place a service whose program we do not know."""
+    return Layout.MASK if role.kind == SERVICE and not (role.server and role.cards) else layout
 
 
 def place(role: Role, layout: Layout, host: Host) -> dict[str, str | None]:
     """The changes to the environment that put `role` on its cards."""
+    layout = layout_of(role, layout)
     if layout == Layout.INDEX:
         _require_indexable(role)
     if host.inventory is None:
         return dict(host.cpu_env)
-    if layout == Layout.INDEX:
+    changes: dict[str, str | None]
+    if not role.cards:  # or it would take the first, which is the trainer's
+        changes = {SELECTOR: "!level_zero:*"} if host.device == Device.XPU else {nvidia.VISIBLE: ""}
+    elif layout == Layout.INDEX:
         changes = _by_index(role, host.inventory, host.vllm.get(role.name))
     elif layout == Layout.WORKER_MASK:
         changes = _by_worker_mask(role, host.inventory)
@@ -76,7 +82,7 @@ def place(role: Role, layout: Layout, host: Host) -> dict[str, str | None]:
 
 def placing_flags(role: Role, layout: Layout, host: Host) -> list[str]:
     """The flags that `place` needs beside its variables."""
-    by_index = role.sglang and layout == Layout.INDEX and host.device == Device.XPU
+    by_index = role.sglang and layout_of(role, layout) == Layout.INDEX and host.device == Device.XPU
     return ["--base-gpu-id", str(role.cards[0])] if by_index else []
 
 
@@ -134,7 +140,7 @@ def _by_worker_mask(role: Role, inventory: Inventory) -> dict[str, str | None]:
 
 
 def _refuse_own_placement(role: Role, host: Host, changes: dict[str, str | None]) -> None:
-    option = _option(role)
+    option = role.cards_option
     if role.vllm and "device-ids" in role.vllm.flags:
         raise UsageError(f"The command of {role.name} has --device-ids. Drop it, and name the cards with {option}.")
     for flag, default in (("base-gpu-id", 0), ("gpu-id-step", 1)):

@@ -8,11 +8,11 @@ import msgspec
 
 from crosscard.cards import apply_changes
 from crosscard.errors import UsageError
-from crosscard.placement import access, layouts, sampling, server, sglang_server
+from crosscard.placement import access, layouts, sampling, server, sglang_server, sharing
 from crosscard.placement.endpoint import HttpEndpoint
 from crosscard.placement.host import Host
 from crosscard.placement.names import Device, Layout, Transport
-from crosscard.placement.request import Request, Role
+from crosscard.placement.request import SERVICE, Request, Role
 
 ADDRESS = "CROSSCARD_ADDRESS"
 ALLOW_HIDDEN_PEERS = "CROSSCARD_ALLOW_HIDDEN_PEERS"
@@ -20,6 +20,7 @@ _NEEDS_DEVICE = {Transport.XCCL: Device.XPU, Transport.NCCL: Device.CUDA}
 _OURS_TO_SET = {
     "CROSSCARD_TRANSPORT": "Use --transport",
     "CROSSCARD_SERVER_URL": "Drop it, as crosscard takes the URL from the server's command",
+    "CROSSCARD_SERVICE_URL": "Drop it, as crosscard takes the URL from the service's command",
     "VLLM_SERVER_DEV_MODE": "Drop it, as weight sync uses vLLM's development routes",
 }
 
@@ -88,11 +89,14 @@ def plan(request: Request, host: Host, choice: Choice) -> Plan:
         additions.notes += layouts.warn_of_integrated(role, host)
         endpoint = None
         if role is request.trainer:
-            urls = [each.endpoint.url for each in roles.values() if each.endpoint]
-            _add_for_trainer(request, apply_changes(host.environ, role.command.env), transport, urls, additions)
+            environ = apply_changes(host.environ, role.command.env)
+            _add_for_trainer(request, environ, transport, roles, additions)
             access.hand_to_trainer(role, request, host, additions)
+        elif role.kind == SERVICE:
+            endpoint = _add_for_service(host, role, ports[role.name], additions)
         else:
             endpoint = _add_for_server(request, host, role, ports[role.name], address, additions)
+        sharing.share_memory(role, request, host, additions)
         if address and (role is request.trainer or _syncs(request, role)):
             additions.env[ADDRESS] = address
         if transport == Transport.XCCL and _hidden_peers_allowed(request, host, choice):
@@ -107,6 +111,8 @@ def plan(request: Request, host: Host, choice: Choice) -> Plan:
 
 
 def _syncs(request: Request, role: Role) -> bool:
+    if role.kind == SERVICE:
+        return False
     return request.trainer is not None or request.sync or (role.vllm is not None and server.asks_for_sync(role.vllm))
 
 
@@ -147,11 +153,12 @@ def _require_transport(request: Request, host: Host, choice: Choice) -> None:
 
 
 def _ports(request: Request) -> dict[str, int]:
-    named = {role.name: port for role in request.servers if (port := server.named_port(role))}
+    listeners = (*request.servers, *request.services)
+    named = {role.name: port for role in listeners if (port := server.named_port(role))}
     for (first, port), (second, other) in itertools.combinations(named.items(), 2):
         if port == other:
             raise UsageError(f"{first} and {second} both have --port {port}. Give each its own, or leave it out.")
-    for role in request.servers:
+    for role in listeners:
         free = (port for port in itertools.count(server.default_port(role)) if port not in named.values())
         named.setdefault(role.name, next(free))
     return named
@@ -207,17 +214,37 @@ def _add_for_server(
     return endpoint
 
 
+def _add_for_service(host: Host, role: Role, port: int, additions: server.Additions) -> HttpEndpoint | None:
+    """It is set up as a server that runs alone, and knows of no trainer."""
+    if role.vllm and server.asks_for_sync(role.vllm):
+        raise UsageError(f"{role.name} is set up for a sync, and a service gets no weights. Give it as --server.")
+    if ADDRESS in host.environ:
+        additions.env[ADDRESS] = None
+    if role.server:
+        return _add_for_server(Request(None, (role,)), host, role, port, "", additions)
+    if endpoint := server.listen(role, port, additions):
+        return msgspec.structs.replace(endpoint, any_program=True)
+    additions.notes.append(f"{role.name} has no --port, so it is not awaited, and the trainer gets no URL for it")
+    return None
+
+
 def _add_for_trainer(
-    request: Request, environ: Mapping[str, str], transport: Transport, urls: list[str], additions: server.Additions
+    request: Request,
+    environ: Mapping[str, str],
+    transport: Transport,
+    planned: Mapping[str, RolePlan],
+    additions: server.Additions,
 ) -> None:
     additions.env["CROSSCARD_TRANSPORT"] = str(transport)
-    if not urls and request.server_url:
-        urls = [request.server_url.url]
-    if not urls:
-        return
-    additions.env["CROSSCARD_SERVER_URL"] = ",".join(urls)
+    urls = []
+    for name, roles in {"CROSSCARD_SERVER_URL": request.servers, "CROSSCARD_SERVICE_URL": request.services}.items():
+        if ours := [endpoint.url for role in roles if (endpoint := planned[role.name].endpoint)]:
+            additions.env[name] = ",".join(ours)
+            urls += ours
+    if request.server_url:
+        additions.env.setdefault("CROSSCARD_SERVER_URL", request.server_url.url)
     # TRL's client would send its requests for our own server to the site's proxy.
-    if request.servers and any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in environ):
+    if urls and any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in environ):
         exempt = environ.get("no_proxy") or environ.get("NO_PROXY", "")
         if exempt != "*":
             hosts = [*filter(None, exempt.split(",")), *(HttpEndpoint.from_url(url).host for url in urls)]

@@ -42,10 +42,10 @@ def lives(process: psutil.Process) -> bool:
         return False
 
 
-def stopped_in_tree(pid: int) -> int | None:
-    """The id of a process in the tree of `pid` that a signal has stopped. A debugger's stop does not count."""
-    with suppress(psutil.NoSuchProcess):
-        for process in [psutil.Process(pid), *descendants(pid)]:
+def first_stopped(processes: Iterable[psutil.Process]) -> int | None:
+    """The id of one that a signal has stopped. A debugger's stop does not count."""
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
             if process.status() == psutil.STATUS_STOPPED:
                 return process.pid
     return None

@@ -3,7 +3,7 @@
 import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import msgspec
@@ -12,21 +12,35 @@ from crosscard.errors import UsageError
 from crosscard.placement.command import Command, parse_command
 from crosscard.placement.endpoint import HttpEndpoint
 from crosscard.placement.names import Layout, Transport
+from crosscard.placement.replicas import require_one_model
 from crosscard.placement.sglang_command import SglangCommand, read_sglang_command
 from crosscard.placement.vllm_command import ServerCommand, VllmCommand, read_config, read_flags, read_vllm_command
 
 TRAINER = "trainer"
 SERVER = "server"
+SERVICE = "service"
 
 
 class Role(msgspec.Struct, frozen=True):
-    """`cards` ascend, and count within what the environment shows. `vllm` or `sglang` is set for such a server."""
+    """`cards` ascend, and count within what the environment shows. Only a service can have none.
+
+    `vllm` or `sglang` is set for a command that starts one.
+    """
 
     name: str
     command: Command
     cards: tuple[int, ...]
     vllm: VllmCommand | None = None
     sglang: SglangCommand | None = None
+    cards_named: bool = False
+
+    @property
+    def kind(self) -> str:
+        return self.name.rstrip("0123456789")
+
+    @property
+    def cards_option(self) -> str:
+        return f"--{self.kind}-cards"
 
     @property
     def server(self) -> ServerCommand | None:
@@ -54,10 +68,17 @@ class Request(msgspec.Struct, frozen=True):
     sync: bool = False
     server_url: HttpEndpoint | None = None
     lora: bool = False
+    services: tuple[Role, ...] = ()
+    share_cards: bool = False
 
     @property
     def roles(self) -> tuple[Role, ...]:
-        return (*self.servers, self.trainer) if self.trainer else self.servers
+        """In the order in which they start."""
+        return (*self.servers, *self.services, *([self.trainer] if self.trainer else []))
+
+    @property
+    def on_cards(self) -> tuple[Role, ...]:
+        return tuple(role for role in self.roles if role.cards)
 
 
 def read_request(
@@ -66,6 +87,8 @@ def read_request(
     servers: Sequence[str] = (),
     server_cards: Sequence[str] = (),
     *,
+    services: Sequence[str] = (),
+    service_cards: Sequence[str] = (),
     layout: Layout = Layout.AUTO,
     transport: Transport = Transport.AUTO,
     sync: bool = False,
@@ -80,11 +103,6 @@ def read_request(
         raise UsageError(
             f"--trainer-cards {trainer_cards} came with no --trainer. Give the command, or drop the cards."
         )
-    if server_cards and len(server_cards) != len(servers):
-        raise UsageError(
-            f"Got {len(servers)} --server and {len(server_cards)} --server-cards. Give one --server-cards for each "
-            "server, with a comma between its cards: --server-cards 1,2."
-        )
     if lora and not servers:
         raise UsageError(
             "--lora sets a server up, and there is no --server. Give it to the run that starts the server."
@@ -92,21 +110,21 @@ def read_request(
     if server_url is not None and len(servers) > 1:
         raise UsageError("--server-url names one server. With several, give each command its own --port.")
 
-    roles = []
-    if trainer is not None:
-        roles.append(Role(TRAINER, parse_command(trainer), _parse_cards("--trainer-cards", trainer_cards)))
-    for number, (text, cards) in enumerate(itertools.zip_longest(servers, server_cards), start=1):
-        command = parse_command(text)
-        name = SERVER if number == 1 else f"{SERVER}{number}"
-        vllm = read_vllm_command(command.argv)
-        sglang = None if vllm else read_sglang_command(command.argv)
-        roles.append(Role(name, command, _parse_cards("--server-cards", cards), vllm, sglang))
+    roles = [
+        *_read_roles(TRAINER, [] if trainer is None else [trainer], [] if trainer_cards is None else [trainer_cards]),
+        *_read_roles(SERVER, servers, server_cards),
+        *_read_roles(SERVICE, services, service_cards),
+    ]
+    if trainer is not None or sync or lora:
+        require_one_model({role.name: role.server for role in roles if role.server and role.kind == SERVER})
     if not share_cards:
         _refuse_overlap(roles)
     roles = _fill_cards(roles)
     return Request(
-        trainer=roles.pop(0) if trainer is not None else None,
-        servers=tuple(roles),
+        trainer=roles[0] if trainer is not None else None,
+        servers=tuple(role for role in roles if role.kind == SERVER),
+        services=tuple(role for role in roles if role.kind == SERVICE),
+        share_cards=share_cards,
         layout=layout,
         transport=transport,
         sync=sync or lora,
@@ -115,9 +133,24 @@ def read_request(
     )
 
 
-def _parse_cards(option: str, text: str | None) -> tuple[int, ...]:
-    if text is None:
-        return ()
+def _read_roles(kind: str, commands: Sequence[str], cards: Sequence[str]) -> Iterator[Role]:
+    option = f"--{kind}-cards"
+    if cards and len(cards) != len(commands):
+        hint = f", or {option} none" if kind == SERVICE else ""
+        raise UsageError(
+            f"Got {len(commands)} --{kind} and {len(cards)} {option}. Give one {option} for each {kind}, with a comma "
+            f"between its cards: {option} 1,2{hint}."
+        )
+    for number, (text, typed) in enumerate(itertools.zip_longest(commands, cards), start=1):
+        command = parse_command(text)
+        vllm = None if kind == TRAINER else read_vllm_command(command.argv)
+        sglang = None if kind == TRAINER or vllm else read_sglang_command(command.argv)
+        none = typed is None or (kind == SERVICE and typed.strip().lower() == "none")
+        name = kind if number == 1 else f"{kind}{number}"
+        yield Role(name, command, () if none else _parse_cards(option, typed), vllm, sglang, typed is not None)
+
+
+def _parse_cards(option: str, text: str) -> tuple[int, ...]:
     cards: list[int] = []
     for entry in re.split(r"\s*,\s*|\s+", text.strip().removesuffix(",")):
         span = re.fullmatch(r"([0-9]{1,3})(?:-([0-9]{1,3}))?", entry)
@@ -144,9 +177,9 @@ def _fill_cards(roles: Sequence[Role]) -> list[Role]:
     free = (card for card in itertools.count() if card not in taken)
     filled = []
     for role in roles:
-        wanted = min(max(role.server.workers, 1), 1000) if role.server else 1
+        wanted = min(max(role.server.workers, 1), 1000) if role.server else int(role.kind != SERVICE)
         filled.append(
-            role if role.cards else msgspec.structs.replace(role, cards=tuple(itertools.islice(free, wanted)))
+            role if role.cards_named else msgspec.structs.replace(role, cards=tuple(itertools.islice(free, wanted)))
         )
     return filled
 

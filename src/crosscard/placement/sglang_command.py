@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from crosscard.errors import UsageError
-from crosscard.placement.vllm_command import ServerCommand, find_entry, read_config, read_flags
+from crosscard.placement.vllm_command import ServerCommand, find_entry, models_in, read_config, read_flags
 from crosscard.placement.vllm_install import ask_interpreter
 
 _SUBCOMMANDS = {"sglang": "serve", "sglang.cli.main": "serve"}
@@ -63,7 +63,7 @@ def read_sglang_command(argv: Sequence[str]) -> SglangCommand | None:
         if "--config" not in argv:
             raise UsageError(f"SGLang would ignore --config={flags['config']}. Write it with a space, not '='.")
         flags = _by_own_name(read_config(flags["config"])) | flags
-    return SglangCommand(program, flags)
+    return SglangCommand(program, flags, models_in(argv[first_flag:], flags))
 
 
 def _by_own_name(flags: Mapping[str, str]) -> dict[str, str]:

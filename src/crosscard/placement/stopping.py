@@ -3,14 +3,14 @@
 import os
 import signal
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import psutil
 
 from crosscard.placement import processes
 from crosscard.placement.console import Console
-from crosscard.placement.request import TRAINER
+from crosscard.placement.role_process import RoleProcess
 
 _TICK = 0.1
 _SILENT_SECONDS = 1.0
@@ -18,35 +18,57 @@ _LONGER = "To wait longer, start the run with --stop-timeout SECONDS"
 
 
 class Stopper:
-    """`roles` names each role's process group. `patient` says whether to go on waiting for a deadline."""
+    """`patient` says whether to go on waiting for a deadline."""
 
-    def __init__(self, roles: Mapping[int, str], console: Console, patient: Callable[[float], bool]) -> None:
-        self._roles = roles
+    def __init__(self, console: Console, patient: Callable[[float], bool]) -> None:
         self._console = console
         self._patient = patient
 
-    def interrupt(self, trainer_seconds: float, server_seconds: float) -> None:
-        """Pass Ctrl-C on as a terminal would, so that `finally` blocks run and checkpoints are saved."""
-        started = time.monotonic()
-        for group in self._roles:
+    def ask(self, roles: Sequence[RoleProcess], interrupt: bool, seconds: float) -> None:
+        """Give `roles` the chance to save and end, and wait for all of their processes.
+
+        Ctrl-C goes to a whole group, as from a terminal. SIGTERM goes to a process only once its parent has gone: a
+        trainer whose data loaders were ended with it would fail before it had saved.
+        """
+        waiting = self._waiting(seconds, "Ctrl-C" if interrupt else "SIGTERM")
+        members = {role.name: role.members() for role in roles}  # while each still has its parent
+        groups = {role.process.pid for role in roles if interrupt}
+        for group in groups:
             with suppress(ProcessLookupError):
                 os.killpg(group, signal.SIGINT)
-        # A whole group, as `accelerate launch` leaves at once while its child saves.
-        for name in sorted(self._roles.values(), key=lambda name: name != TRAINER):
-            seconds = trainer_seconds if name == TRAINER else server_seconds
-            waiting = self._waiting(started, seconds, "Ctrl-C")
-            while any(self._role(process) == name for process in processes.descendants()):
-                if not waiting(name):
-                    break
-                time.sleep(_TICK)
+        asked: set[psutil.Process] = set()
+        while any(members.values()):
+            for process in {each for alive in members.values() for each in alive} - asked:
+                with suppress(OSError, psutil.Error):
+                    if process.ppid() == os.getpid() and os.getpgid(process.pid) not in groups:
+                        asked.add(process)
+                        processes.send([process], signal.SIGTERM)
+            if not waiting(", ".join(name for name, alive in members.items() if alive)):
+                return
+            time.sleep(_TICK)
+            members = {role.name: role.members() for role in roles}
 
-    def terminate(self, seconds: float) -> None:
-        waiting = self._waiting(time.monotonic(), seconds, "SIGTERM")
-        if left := processes.stop_tree(processes.descendants, lambda: waiting(self._names(processes.descendants()))):
+    def end(self, role: RoleProcess, seconds: float) -> None:
+        """End what is left of one role."""
+        deadline = time.monotonic() + seconds
+        self._stop_tree(role.members, lambda: self._patient(deadline))
+
+    def end_all(self, roles: Sequence[RoleProcess], seconds: float) -> None:
+        """End every process, those that no role owns up to included."""
+        waiting = self._waiting(seconds, "SIGTERM")
+
+        def names() -> str:
+            owners = {process: role.name for role in roles for process in role.members()}
+            return ", ".join({owners.get(each, f"process {each.pid}"): None for each in processes.descendants()})
+
+        self._stop_tree(processes.descendants, lambda: waiting(names()))
+
+    def _stop_tree(self, find: Callable[[], list[psutil.Process]], patient: Callable[[], bool]) -> None:
+        if left := processes.stop_tree(find, patient):
             self._console.say(f"processes {left} outlived SIGKILL, so they are stuck in a driver; see dmesg")
 
-    def _waiting(self, since: float, seconds: float, cause: str) -> Callable[[str], bool]:
-        announced = False
+    def _waiting(self, seconds: float, cause: str) -> Callable[[str], bool]:
+        since, announced = time.monotonic(), False
 
         def waiting(who: str) -> bool:
             nonlocal announced
@@ -62,11 +84,3 @@ class Stopper:
             return True
 
         return waiting
-
-    def _role(self, process: psutil.Process) -> str | None:
-        with suppress(ProcessLookupError):
-            return self._roles.get(os.getpgid(process.pid), f"process {process.pid}")
-        return None
-
-    def _names(self, alive: Iterable[psutil.Process]) -> str:
-        return ", ".join(dict.fromkeys(filter(None, map(self._role, alive))))

@@ -1,18 +1,17 @@
 """Starts the roles in order, watches them, and stops them all when one ends."""
 
 import signal
-import subprocess
 import time
 from collections.abc import Mapping
 from multiprocessing.connection import Connection
-from typing import IO, cast
 
 import msgspec
 
 from crosscard.placement import processes
-from crosscard.placement.console import Console, Relay, View
-from crosscard.placement.plan import Plan, RolePlan
+from crosscard.placement.console import Console, View
+from crosscard.placement.plan import Plan
 from crosscard.placement.request import TRAINER
+from crosscard.placement.role_process import Ending, RoleProcess
 from crosscard.placement.server_log import engine_died, last_words
 from crosscard.placement.stopping import Stopper
 from crosscard.placement.sweeper import Sweeper
@@ -30,8 +29,8 @@ class Deadlines(msgspec.Struct, frozen=True):
     startup: float
     stop: float
     freeze: float
-    interrupt: float = 0
-    """For the trainer to end after Ctrl-C, where that is longer than `stop`."""
+    save: float
+    """For the trainer to end after a signal to the run."""
 
 
 class Outcome(msgspec.Struct, frozen=True):
@@ -39,46 +38,6 @@ class Outcome(msgspec.Struct, frozen=True):
 
     status: int
     last_output: tuple[str, ...] = ()
-
-
-class _Ending(Exception):
-    """Why the run ends. `role` is the one that failed, if any did."""
-
-    def __init__(self, message: str, status: int, role: "_Role | None" = None) -> None:
-        super().__init__(message)
-        self.status = status
-        self.role = role
-
-
-class _Role:
-    def __init__(self, name: str, plan: RolePlan, environ: Mapping[str, str], console: Console) -> None:
-        self.name = name
-        self.endpoint = plan.endpoint
-        self.seconds_frozen = 0
-        try:
-            self.process = subprocess.Popen(
-                plan.command,
-                env=plan.environment(environ),
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-                preexec_fn=processes.end_with_parent,
-            )
-        except OSError as error:
-            raise _Ending(f"cannot start {name} ({plan.command[0]}): {error.strerror}", 126) from None
-        self.relay = Relay(name, cast(IO[bytes], self.process.stdout), console)
-        self.relay.start()
-
-    def ending(self) -> _Ending | None:
-        code = self.process.poll()
-        if code is None:
-            return None
-        if code == 0:
-            return _Ending(f"{self.name} {'finished' if self.name == TRAINER else 'ended'}", 0)
-        if code > 0:
-            return _Ending(f"{self.name} failed with status {code}", code, self)
-        return _Ending(f"{self.name} was ended by signal {-code} ({signal.strsignal(-code)})", 128 - code, self)
 
 
 class Supervisor:
@@ -99,7 +58,7 @@ class Supervisor:
         self._deadlines = deadlines
         self._launcher = launcher
         self._console = Console(view)
-        self._roles: list[_Role] = []
+        self._roles: list[RoleProcess] = []
         self._signals: list[int] = []
         self._orphaned_at: float | None = None
         self._next_inspection = 0.0
@@ -113,7 +72,7 @@ class Supervisor:
             self._start()
             while True:
                 self._watch()
-        except _Ending as caught:
+        except Ending as caught:
             ending = self._settle(caught)
         failed = self._failed(ending)
         if not failed:
@@ -122,7 +81,7 @@ class Supervisor:
         self._drain()
         if ending.status == 0 and TRAINER not in self._plan.roles:  # with a trainer, its success settles that
             failed = [role for role in self._roles if engine_died(role.relay.tail.copy())]
-            ending = _Ending(f"the engine of {failed[0].name} died", 1) if failed else ending
+            ending = Ending(f"the engine of {failed[0].name} died", 1) if failed else ending
         tails = {role.name: tuple(role.relay.tail.copy()) for role in failed}
         for name, tail in tails.items():
             if name != TRAINER and tail:
@@ -132,50 +91,53 @@ class Supervisor:
             self._console.say(str(ending), _DRAIN_SECONDS)
         return Outcome(ending.status, sum(tails.values(), ()))
 
-    def _failed(self, ending: _Ending) -> list[_Role]:
+    def _failed(self, ending: Ending) -> list[RoleProcess]:
         """The roles to blame. A trainer often notices that its server is broken before the server has exited."""
-        if ending.role is None or ending.role.name != TRAINER:
-            return [ending.role] if ending.role else []
-        broken = [role for role in self._roles if role.endpoint and not role.endpoint.healthy()]
-        return [*broken, ending.role]
+        if ending.role is None or ending.status == 0:
+            return []
+        if ending.role.name != TRAINER:
+            return [ending.role]
+        return [*(role for role in self._roles if role.plan.endpoint and not role.plan.endpoint.healthy()), ending.role]
 
     def _start(self) -> None:
-        for name in self._plan.roles:
-            if name != TRAINER:
-                self._start_role(name)
-        deadline = time.monotonic() + self._deadlines.startup
-        for server in self._roles:
-            self._await_health(server, deadline)
-        if TRAINER in self._plan.roles:
-            self._start_role(TRAINER)
+        for name, plan in self._plan.roles.items():
+            # vLLM measures a card's free memory as it loads, so roles that share one start in turn.
+            earlier = [role for role in self._roles if name == TRAINER or set(role.plan.cards) & set(plan.cards)]
+            while any(role.healthy_by for role in earlier):
+                self._watch()
+            self._roles.append(self._started(name))
 
-    def _start_role(self, name: str) -> None:
-        self._roles.append(_Role(name, self._plan.roles[name], self._environ, self._console))
+    def _started(self, name: str) -> RoleProcess:
+        role = RoleProcess(name, self._plan.roles[name], self._environ, self._console)
         if self._sweeper:
-            self._sweeper.watch(self._roles[-1].process.pid)
+            self._sweeper.watch(role.process.pid)
+        if role.plan.endpoint:
+            role.healthy_by = time.monotonic() + self._deadlines.startup
+            self._console.say(f"waiting for {name} at {role.plan.endpoint.url}")
+        return role
 
-    def _await_health(self, server: _Role, deadline: float) -> None:
-        if server.endpoint is None:
-            return
-        url = server.endpoint.url
-        self._console.say(f"waiting for {server.name} at {url}")
-        while not server.endpoint.healthy():
-            self._watch()
-            if time.monotonic() > deadline:
+    def _check_health(self) -> None:
+        for role in self._roles:
+            if role.healthy_by is None or role.plan.endpoint is None:
+                continue
+            if role.plan.endpoint.healthy():
+                role.healthy_by = None
+                self._console.say(f"{role.name} is healthy")
+            elif time.monotonic() > role.healthy_by:
                 waited = f"{self._deadlines.startup:g} s (--startup-timeout)"
-                raise _Ending(f"{server.name} was not healthy at {url} after {waited}", 124, server)
-        self._console.say(f"{server.name} is healthy")
+                raise Ending(f"{role.name} was not healthy at {role.plan.endpoint.url} after {waited}", 124, role)
 
     def _watch(self) -> None:
         """Wait a moment, and raise if the run is over."""
         self._listen(_TICK)
         if self._orphaned_at is not None:
-            raise _Ending("the launcher was killed", 128 + signal.SIGKILL)
+            raise Ending("the launcher was killed", 128 + signal.SIGKILL)
         if self._signals:
-            raise _Ending(f"got {signal.Signals(self._signals[0]).name}", 128 + self._signals[0])
+            raise Ending(f"got {signal.Signals(self._signals[0]).name}", 128 + self._signals[0])
         if endings := [ending for role in self._roles if (ending := role.ending())]:
             # Of two that ended in the same moment, a killed role is the likelier cause of the other's failure.
             raise max(endings, key=lambda ending: (ending.status > 128, ending.status > 0))
+        self._check_health()
         if time.monotonic() >= self._next_inspection:
             self._next_inspection = time.monotonic() + 1
             processes.reap_orphans(keep=(role.process.pid for role in self._roles))
@@ -193,19 +155,19 @@ class Supervisor:
     def _refuse_frozen(self) -> None:
         # Inspections are counted and no clock is read, so a job that a scheduler suspends whole comes back unharmed.
         for role in self._roles:
-            pid = processes.stopped_in_tree(role.process.pid)
+            pid = processes.first_stopped(role.members())
             role.seconds_frozen = role.seconds_frozen + 1 if pid else 0
             if role.seconds_frozen > self._deadlines.freeze:
                 waited = f"{self._deadlines.freeze:g} s (--freeze-timeout)"
-                raise _Ending(f"process {pid} of {role.name} has been stopped for {waited}", 124, role)
+                raise Ending(f"process {pid} of {role.name} has been stopped for {waited}", 124, role)
 
-    def _settle(self, ending: _Ending) -> _Ending:
+    def _settle(self, ending: Ending) -> Ending:
         """A server that ends without an error still fails the run, unless the trainer gets to finish too."""
         if ending.status != 0 or TRAINER not in self._plan.roles:
             return ending
         server, trainer = next(role for role in self._roles if role.ending()), self._roles[-1]
         if trainer.name != TRAINER:
-            return _Ending(f"{server.name} ended before the trainer could start", 1, server)
+            return Ending(f"{server.name} ended before the trainer could start", 1, server)
         deadline = time.monotonic() + self._deadlines.stop
         while trainer.ending() is None and not self._signals and self._patient(deadline):
             time.sleep(_TICK)
@@ -213,7 +175,7 @@ class Supervisor:
         if last and last.status == 0:
             return last
         # vLLM exits with 0 after its engine has died, so the cause is in the server's output.
-        return _Ending(f"{server.name} ended while the trainer was running", last.status if last else 1, server)
+        return Ending(f"{server.name} ended while the trainer was running", last.status if last else 1, server)
 
     def _patient(self, deadline: float) -> bool:
         self._listen(0)
@@ -222,13 +184,16 @@ class Supervisor:
         return time.monotonic() < deadline and self._signals.count(signal.SIGINT) < 2
 
     def _stop(self) -> None:
-        stopper = Stopper({role.process.pid: role.name for role in self._roles}, self._console, self._patient)
-        seconds = self._deadlines.stop
-        if signal.SIGINT in self._signals:
-            started = time.monotonic()
-            stopper.interrupt(max(self._deadlines.interrupt, seconds), seconds)
-            seconds = max(seconds - int(time.monotonic() - started), min(seconds, _LAST_CHANCE_SECONDS))
-        stopper.terminate(seconds)
+        """The trainer goes first, as it may need its servers to finish a step before it can save."""
+        stopper, seconds = Stopper(self._console, self._patient), self._deadlines.stop
+        interrupt, last_chance = signal.SIGINT in self._signals, min(seconds, _LAST_CHANCE_SECONDS)
+        for role in self._roles:
+            if role.name == TRAINER and (self._signals or not role.ending()):
+                stopper.ask([role], interrupt, self._deadlines.save if self._signals else seconds)
+                stopper.end(role, last_chance)
+        if interrupt:
+            stopper.ask(self._roles, interrupt, seconds)
+        stopper.end_all(self._roles, last_chance if interrupt else seconds)
         processes.reap_orphans(keep=())
 
     def _drain(self) -> None:

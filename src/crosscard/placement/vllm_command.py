@@ -35,11 +35,12 @@ _SHORT = {
     "-dc": "diffusion-config",
     "-q": "quantization",
     "-O": "optimization-level",
+    "--device-memory-utilization": "gpu-memory-utilization",
 }
 # argparse takes any unambiguous prefix, and `--tensor-parallel 2` is common.
 _ABBREVIATED = re.compile(
     r"(tensor-p|pipeline-p|logprobs-m|max-logp|max-lora-r|weight-t|worker-e|distributed-e|device-i"
-    r"|quant|enforce-e).*"
+    r"|quant|enforce-e|gpu-m).*"
 )
 _FULL_NAMES = (
     "tensor-parallel-size",
@@ -53,6 +54,7 @@ _FULL_NAMES = (
     "device-ids",
     "quantization",
     "enforce-eager",
+    "gpu-memory-utilization",
 )
 
 
@@ -61,6 +63,8 @@ class ServerCommand(msgspec.Struct, frozen=True):
 
     program: int
     flags: dict[str, str]
+    models: tuple[str, ...] = ()
+    """The model that it serves. Where only the server could tell a flag's value from that, each word that may be it."""
 
     def number(self, flag: str, default: int, least: int = 1) -> int:
         text = self.flags.get(flag, str(default))
@@ -132,7 +136,15 @@ def read_vllm_command(argv: Sequence[str]) -> VllmCommand | None:
         if "--config" not in argv:
             raise UsageError(f"vLLM would ignore --config={flags['config']}. Write it with a space, not '='.")
         flags = read_config(flags["config"]) | flags
-    return VllmCommand(program, flags)
+    return VllmCommand(program, flags, models_in(argv[first_flag:], flags))
+
+
+def models_in(words: Sequence[str], flags: Mapping[str, str]) -> tuple[str, ...]:
+    if words and not words[0].startswith("-"):
+        return (words[0],)
+    if named := flags.get("model") or flags.get("model-path"):
+        return (named,)
+    return tuple(word for word in words if not re.fullmatch(r"-.*|[0-9.]+", word))
 
 
 def is_python(program: str) -> bool:
@@ -165,7 +177,7 @@ def _flags(words: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 def _long_name(flag: str) -> str:
     option, dot, field = flag.partition(".")
-    name = (_SHORT.get(option, option.removeprefix("--")) + dot + field).replace("_", "-")
+    name = (_SHORT.get(option.replace("_", "-"), option.removeprefix("--")) + dot + field).replace("_", "-")
     if _ABBREVIATED.fullmatch(name):
         return next((full for full in _FULL_NAMES if full.startswith(name)), name)
     return name
@@ -173,7 +185,7 @@ def _long_name(flag: str) -> str:
 
 def read_config(path: str) -> dict[str, str]:
     return {
-        _long_name(key): json.dumps(value, default=str) if isinstance(value, dict) else str(value)
+        _long_name(f"--{key}"): json.dumps(value, default=str) if isinstance(value, dict) else str(value)
         for key, value in load_config(path).items()
         if value is not False and value != []
     }
