@@ -134,4 +134,4 @@ def test_the_manuals_commands_give_a_plan(arguments, monkeypatch):
     monkeypatch.setattr("crosscard.cards.inventory.take_inventory", lambda device, env: Inventory(device, ()))
     result = CliRunner().invoke(app, [*arguments, "--device", "xpu", "--dry-run"], catch_exceptions=False)
     assert result.exit_code == 0
-    assert result.stdout.count(", on card(s) ") == arguments.count("--server") + arguments.count("--trainer")
+    assert result.stdout.count(", on card(s) ") == sum(map(arguments.count, ("--server", "--service", "--trainer")))
