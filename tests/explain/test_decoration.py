@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.logging import RichHandler
 from rich.panel import Panel
 
+from crosscard.explain import explain_logs
 from tests.explain.cases import LOGS
 from tests.explain.lines import IN_LOADER, STARTING, SYNCING, ids, oom
 
@@ -55,6 +56,7 @@ FORMS = {
     "notebook": lambda text: json.dumps({"traceback": COLOURED(text).splitlines()}, indent=1),
     "repr": lambda text: repr(COLOURED(text)),
     **{f"colour as {escape!r}": coloured(escape) for escape in (r"\033", r"\e", "^[", "#033", "ESC", "\u241b", "")},
+    "web page": lambda text: text.replace(" ", "\xa0"),
     "rich": logged_by_rich,
     "box": boxed,
     "ascii box": lambda text: boxed(text).replace("│", "|"),
@@ -81,6 +83,12 @@ def test_figures_survive_wrapping_under_an_unknown_launcher(frame, text, expecte
 def test_an_unclosed_record_is_read_once():
     """Trying again from each brace would take hours, and meet the suite's time limit."""
     assert ids('{"a' * 1_000_000 + FULL) == ["true-oom"]
+
+
+@pytest.mark.parametrize("change", [COLOURED, coloured("^["), coloured(""), FORMS["web page"]])
+def test_a_failure_is_quoted_as_plain_text(change):
+    line = "Segmentation fault (core dumped)"
+    assert explain_logs({"": [change(line)]}).unexplained.error == line
 
 
 def test_unclosed_links_are_read_once():

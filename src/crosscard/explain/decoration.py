@@ -14,8 +14,8 @@ _RECORD = re.compile(r'\{ ?"[^\n]*')
 # The ways in which a colour's escape gets written out as text. Pasting often drops it and leaves the rest.
 _WRITTEN_ESCAPE = re.compile(
     r"""(?: \\{1,4}(?:u001[bB]|x1[bB]|033|e) | \^\[ | \#033 | &\#27; | <0x1[bB]> | <?ESC>? | [\u241b\ufffd\u2190] )
-        (?= \[ [0-9;?]{0,40} [A-Za-z] )
-      | (?= \[ \d{1,3} (?:;\d{1,3}){0,12} m (?!(?:s|in)?\]) )""",
+        \[ (?= [0-9;?]{0,40} [A-Za-z] )
+      | \[ (?= \d{1,3} (?:;\d{1,3}){0,12} m (?!(?:s|in)?\]) )""",
     re.VERBOSE,
 )
 _MAY_HAVE_COLOUR = re.compile(r"\[[0-9;?]{0,40}[mK]|\[[0-9?]{1,4}[A-Jhl]")
@@ -32,10 +32,10 @@ _NUMBER = re.compile(r"\d+")
 
 def plain(text: str) -> str:
     """`text` without JSON records, colour or suffixes. Each slow search runs only where a quick one finds cause."""
-    # Log rotation leaves runs of NUL.
-    text = _without_colour(_RECORD.sub(_unwrap, text.replace("\0", "")))
+    # Log rotation leaves runs of NUL, and a web page no-break spaces.
+    text = _without_colour(_RECORD.sub(_unwrap, text.replace("\0", "").replace("\xa0", " ")))
     if _MAY_HAVE_COLOUR.search(text):
-        text = _without_colour(_WRITTEN_ESCAPE.sub("\x1b", text))
+        text = _without_colour(_WRITTEN_ESCAPE.sub("\x1b[", text))
     if "\\" in text or "#012" in text:
         text = _WRITTEN_BREAK.sub("\n", text)
     # Progress bars end their lines with a bare CR.
