@@ -28,6 +28,7 @@ def test_a_trainers_own_words_stay():
     environ = {"TOKENIZERS_PARALLELISM": "false", "HF_TOKEN_PATH": "/run/hf-token", "SORT_KEY": "loss"}
     environ |= {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1", "SSH_AUTH_SOCK": "/run/agent", "GIT_AUTHOR_NAME": "Somebody"}
     text = f"""{command} {environ} hf_hub_download() {{"token": "because"}} decoded_token='x1y2z3' the bearer of news
+    export CROSSCARD_TOKEN=$(openssl rand -hex 32)
     as a bearer token, at http://host:8000/@me or http://[::1]:80/a@b from image:v1@sha256:00"""
     assert Secrets.of([command, "image:v1@sha256:00"], environ).hide(text) == text
 

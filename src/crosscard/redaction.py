@@ -27,7 +27,7 @@ _OTHER_NAME = re.compile(  # where a secret is kept, or a token of a vocabulary
     r"|(^|[_.-])(eos|bos|pad|unk|mask|sep|cls|stop|start|end|image|video|audio|per|next|decoded)[_-]token$",
     re.IGNORECASE,
 )
-_SETTING = re.compile(r"true|false|none|null|yes|no|on|off|auto|[0-9.]{0,3}|<.*>|\[.*\]", re.IGNORECASE)
+_SETTING = re.compile(r"true|false|none|null|yes|no|on|off|auto|[0-9.]{0,3}|<.*>|\[.*\]|\$[({].*", re.IGNORECASE)
 _PASSWORD = r"[^\s/:@\[]*:(?![0-9]{1,5}[/,?\"'])(?P<value>(?:(?!://)\S){1,256})@(?!sha256:)"
 _SHAPES = (
     re.compile(f"://{_PASSWORD}"),

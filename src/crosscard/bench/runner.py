@@ -72,7 +72,7 @@ class Bench:
         """Each process sees one card, but a card's own collective needs all, and `ipc` the trainer's."""
         launch, worker = rows[0].launch, [sys.executable, "-m", "crosscard.bench.worker", str(folder / "task")]
         command = [sys.executable, "-m", "crosscard", "run", "--device", self.task.device, "--no-probe"]
-        command += ["--share-cards", "--startup-timeout", str(_STARTUP_SECONDS)]
+        command += ["--share-cards", "--restarts", "0", "--startup-timeout", str(_STARTUP_SECONDS)]
         command += ["--layout", "index"] if launch == "all-cards" else []
         command += ["--trainer", shlex.join([*worker, "0"]), "--trainer-cards", "0"]
         for rank, card in enumerate(self._receivers_cards(), start=1):

@@ -13,13 +13,13 @@ if TYPE_CHECKING:
     from crosscard.explain.findings import Finding
 
 
-def print_findings(findings: Iterable[Finding], stderr: bool = False) -> None:
+def print_findings(findings: Iterable[Finding], stderr: bool = False, colour: bool = True) -> None:
     """Print each finding, and nothing when there is none."""
     from rich.console import Console
     from rich.text import Text
 
     # Text objects are never read as markup. Soft wrapping keeps commands and evidence whole, for copying and grep.
-    console = Console(stderr=stderr, soft_wrap=True)
+    console = Console(stderr=stderr, soft_wrap=True, color_system="auto" if colour else None)
     for found in findings:
         console.print(Text.assemble((found.id, "bold red"), ": ", printable(found.cause)))
         for evidence in found.evidence:

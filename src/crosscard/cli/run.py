@@ -8,6 +8,7 @@ import os
 import shlex
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import nullcontext, redirect_stderr
 from difflib import get_close_matches
 from typing import IO, TYPE_CHECKING, Annotated, Any
@@ -97,6 +98,9 @@ def run(
     freeze_timeout: Annotated[
         float, typer.Option(min=0, metavar="SECONDS", help="For a role to stay stopped, before the run fails.")
     ] = 60,
+    restarts: Annotated[
+        int, typer.Option(min=0, metavar="N", help="How often to start a server again that dies under the trainer.")
+    ] = 3,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan. Probe and start nothing.")] = False,
     json: Annotated[bool, typer.Option("--json", help="With --dry-run, print the plan as JSON.")] = False,
     share_cards: Annotated[
@@ -111,7 +115,7 @@ def run(
     lora: Annotated[bool, typer.Option("--lora", help="Set a vLLM server up to take a LoRA adapter alone.")] = False,
 ) -> None:
     """Run a trainer and a vLLM or SGLang server on different cards."""
-    from crosscard.placement.console import Stream, View
+    from crosscard.placement.console import Console, View
     from crosscard.placement.host import inspect_host
     from crosscard.placement.keys import secrets_of
     from crosscard.placement.launch import launch
@@ -157,19 +161,22 @@ def run(
     if quiet and log is None:
         log = time.strftime(f"crosscard-%Y%m%d-%H%M%S-{os.getpid()}.log")
     with nullcontext() if log is None else _open_log(log) as file:
-        outcome = launch(planned, host.environ, deadlines, View(quiet, file, secrets))
-    if outcome.last_output:
-        from crosscard.explain import explain_logs
-
-        explanation = explain_logs({"": outcome.last_output})
-        with (
-            io.TextIOWrapper(Stream(2, 10), sys.stderr.encoding, "backslashreplace") as errors,
-            redirect_stderr(errors),
-        ):
-            print_findings(explanation.findings, stderr=True)
-            if explanation.unexplained:
-                print_unexplained(explanation.unexplained, errors)
+        view = View(quiet, file, secrets, _explanation)
+        outcome = launch(planned, host.environ, deadlines, view, restarts)
+        Console(view).explain(outcome.last_output, 10)
     raise typer.Exit(outcome.status)
+
+
+def _explanation(lines: Sequence[str]) -> str:
+    from crosscard.explain import explain_logs
+
+    explanation = explain_logs({"": lines})
+    with io.TextIOWrapper(io.BytesIO(), "utf-8") as text, redirect_stderr(text):
+        print_findings(explanation.findings, stderr=True, colour=False)
+        if explanation.unexplained:
+            print_unexplained(explanation.unexplained, text)
+        text.seek(0)
+        return text.read()
 
 
 def _open_log(path: str) -> IO[bytes]:

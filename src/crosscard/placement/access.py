@@ -36,6 +36,12 @@ def hand_to_trainer(trainer: Role, request: Request, host: Host, additions: Addi
             additions.env[variable] = shared[0]
 
 
+def key_for(server: Role, request: Request, host: Host) -> str | None:
+    """The key with which to ask a server about its weights."""
+    keys = _accepted(server, host)
+    return next(iter(keys[VLLM_KEY] + keys[SGLANG_ADMIN_KEY]), _admin_key(request, host) if server.sglang else None)
+
+
 def _admin_key(request: Request, host: Host) -> str:
     """The one that another role was given, or else a new one."""
     return next((key for role in request.roles for key in _accepted(role, host)[SGLANG_ADMIN_KEY]), host.new_key)

@@ -7,6 +7,7 @@ import shutil
 import threading
 import time
 from collections import deque
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import IO, Any
 
@@ -28,11 +29,15 @@ _CLEAR_LINE = "\r\x1b[K"
 
 
 class View(msgspec.Struct, frozen=True):
-    """`quiet` hides the servers' output. `log` is a file that gets every line. `secrets` reach neither."""
+    """`quiet` hides the servers' output. `log` is a file that gets every line. `secrets` reach neither.
+
+    `explain` says what a failed role's last lines mean.
+    """
 
     quiet: bool = False
     log: IO[bytes] | None = None
     secrets: Secrets = msgspec.field(default_factory=Secrets)
+    explain: Callable[[Sequence[str]], str] | None = None
 
 
 class Stream(io.FileIO):
@@ -62,15 +67,22 @@ class Console:
     def __init__(self, view: View | None = None) -> None:
         view = view or View()
         self._quiet, self._log = view.quiet, view.log
-        self.secrets = view.secrets
+        self.secrets, self._explain = view.secrets, view.explain
         self._terminal = os.isatty(1)
         self._lock = threading.Lock()
         self._bar_drawn = False
         self.out = Stream(1)
 
     def say(self, message: str, seconds: float = 1.0) -> None:
+        self._tell(f"crosscard: {message}\n", seconds)
+
+    def explain(self, lines: Sequence[str], seconds: float) -> None:
+        if self._explain and lines:
+            self._tell(self._explain(lines), seconds)
+
+    def _tell(self, text: str, seconds: float) -> None:
         # A reader that has stalled must not hold up the thread that stops the roles: no lock, and no long wait.
-        line = f"crosscard: {printable(self.secrets.hide(message))}\n"
+        line = printable(self.secrets.hide(text))
         self.record(line)
         start = _CLEAR_LINE if self._bar_drawn and os.isatty(2) else ""
         with Stream(2, seconds) as errors:

@@ -30,16 +30,16 @@ _SUPERVISOR_SECONDS = 40.0
 _ECHO_SECONDS = 0.25
 
 
-def launch(plan: Plan, environ: Mapping[str, str], deadlines: Deadlines, view: View | None = None) -> Outcome:
+def launch(plan: Plan, environ: Mapping[str, str], deadlines: Deadlines, view: View, restarts: int) -> Outcome:
     """Run `plan` until a role ends or a signal comes. Call it from the main thread."""
     for name, role in plan.roles.items():
         require_program(name, role.command, role.environment(environ))
     with closing(Sweeper(plan.folder)) as sweeper:  # first, or we would adopt it
-        return _launch(plan, environ, deadlines, view, sweeper)
+        return _launch(plan, environ, deadlines, view, sweeper, restarts)
 
 
 def _launch(
-    plan: Plan, environ: Mapping[str, str], deadlines: Deadlines, view: View | None, sweeper: Sweeper
+    plan: Plan, environ: Mapping[str, str], deadlines: Deadlines, view: View, sweeper: Sweeper, restarts: int
 ) -> Outcome:
     bystanders = set(processes.descendants())
     processes.adopt_orphans()
@@ -48,7 +48,7 @@ def _launch(
     def supervise() -> None:
         ours.close()  # so that the launcher's death reads as the end of the pipe
         os.setsid()
-        outcome = Supervisor(plan, environ, deadlines, theirs, view, sweeper).run()
+        outcome = Supervisor(plan, environ, deadlines, theirs, view, sweeper, restarts).run()
         _remove_folder(plan)
         sweeper.close()
         with suppress(OSError):

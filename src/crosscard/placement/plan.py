@@ -12,7 +12,7 @@ from crosscard.placement import access, layouts, sampling, server, sglang_server
 from crosscard.placement.endpoint import HttpEndpoint
 from crosscard.placement.host import Host
 from crosscard.placement.names import Device, Layout, Transport
-from crosscard.placement.request import SERVICE, Request, Role
+from crosscard.placement.request import SERVER, SERVICE, Request, Role
 
 ADDRESS = "CROSSCARD_ADDRESS"
 ALLOW_HIDDEN_PEERS = "CROSSCARD_ALLOW_HIDDEN_PEERS"
@@ -43,6 +43,9 @@ class RolePlan(msgspec.Struct, frozen=True):
     command: tuple[str, ...]
     env: dict[str, str | None]
     endpoint: HttpEndpoint | None = None
+    takes_weights: bool = False
+    key: str | None = None
+    """One that its routes accept."""
 
     def environment(self, environ: Mapping[str, str]) -> dict[str, str]:
         return apply_changes(environ, self.env)
@@ -105,7 +108,11 @@ def plan(request: Request, host: Host, choice: Choice) -> Plan:
         # Behind a pipe, Python would hold output back, and lose it in a crash.
         unbuffered = {} if "PYTHONUNBUFFERED" in host.environ else {"PYTHONUNBUFFERED": "1"}
         env = {**unbuffered, **role.command.env, **additions.env}
-        roles[role.name] = RolePlan(role.cards, (*role.command.argv, *additions.flags), env, endpoint)
+        takes_weights = role.kind == SERVER and _syncs(request, role)
+        key = access.key_for(role, request, host) if takes_weights else None
+        roles[role.name] = RolePlan(
+            role.cards, (*role.command.argv, *additions.flags), env, endpoint, takes_weights, key
+        )
         notes += additions.notes
     return Plan(choice.layout, transport, roles, host.folder if private else None, tuple(notes))
 

@@ -7,7 +7,7 @@ _CONTROL_ROUTES = (
     "health|version|server_info|get_world_size|is_paused|is_sleeping|pause|resume|sleep|wake_up|collective_rpc"
     "|reset_(?:prefix|encoder|mm)_cache|weight_info|update_weight_version"
     "|init_weight_transfer_engine|start_weight_update|update_weights|finish_weight_update"
-    "|ready|plugin_weight_update"
+    "|ready|plugin_weight_update|v1/crosscard"
 )
 _ROUTINE = re.compile(
     rf"""(?:\([\w .=-]+\)\ | \[[\w :.-]+\]\ )? (?:

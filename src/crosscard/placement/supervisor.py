@@ -1,4 +1,4 @@
-"""Starts the roles in order, watches them, and stops them all when one ends."""
+"""Starts the roles in order, watches them, starts a server again, and stops them all when the run is over."""
 
 import signal
 import time
@@ -11,6 +11,7 @@ from crosscard.placement import processes
 from crosscard.placement.console import Console, View
 from crosscard.placement.plan import Plan
 from crosscard.placement.request import TRAINER
+from crosscard.placement.restarts import Restarts
 from crosscard.placement.role_process import Ending, RoleProcess
 from crosscard.placement.server_log import engine_died, last_words
 from crosscard.placement.stopping import Stopper
@@ -51,6 +52,7 @@ class Supervisor:
         launcher: Connection,
         view: View | None = None,
         sweeper: Sweeper | None = None,
+        restarts: int = 0,
     ) -> None:
         self._plan = plan
         self._environ = {**environ, **(sweeper.env if sweeper else {})}
@@ -58,6 +60,8 @@ class Supervisor:
         self._deadlines = deadlines
         self._launcher = launcher
         self._console = Console(view)
+        self._stopper = Stopper(self._console, self._patient)
+        self._restarts = Restarts(restarts)
         self._roles: list[RoleProcess] = []
         self._signals: list[int] = []
         self._orphaned_at: float | None = None
@@ -71,7 +75,12 @@ class Supervisor:
         try:
             self._start()
             while True:
-                self._watch()
+                try:
+                    self._watch()
+                except Ending as death:
+                    self._restart(death)
+                if self._trainer_runs():
+                    self._restarts.look(self._roles)
         except Ending as caught:
             ending = self._settle(caught)
         failed = self._failed(ending)
@@ -82,14 +91,34 @@ class Supervisor:
         if ending.status == 0 and TRAINER not in self._plan.roles:  # with a trainer, its success settles that
             failed = [role for role in self._roles if engine_died(role.relay.tail.copy())]
             ending = Ending(f"the engine of {failed[0].name} died", 1) if failed else ending
-        tails = {role.name: tuple(role.relay.tail.copy()) for role in failed}
-        for name, tail in tails.items():
-            if name != TRAINER and tail:
-                quoted = "".join(f"\n  | {line}" for line in last_words(tail))
-                self._console.say(f"the last lines of {name}:{quoted}", _DRAIN_SECONDS)
+        for role in failed:
+            self._quote(role)
         if failed:  # only now, or the other roles' last words would bury it
             self._console.say(str(ending), _DRAIN_SECONDS)
-        return Outcome(ending.status, sum(tails.values(), ()))
+        return Outcome(ending.status, tuple(line for role in failed for line in role.relay.tail.copy()))
+
+    def _quote(self, role: RoleProcess) -> None:
+        if role.name != TRAINER and (tail := tuple(role.relay.tail.copy())):
+            quoted = "".join(f"\n  | {line}" for line in last_words(tail))
+            self._console.say(f"the last lines of {role.name}:{quoted}", _DRAIN_SECONDS)
+
+    def _trainer_runs(self) -> bool:
+        return any(role.name == TRAINER and not role.ending() for role in self._roles)
+
+    def _restart(self, death: Ending) -> None:
+        """Start a server again, or raise. With no trainer to catch it up, it would serve its first weights."""
+        server, restarts = death.role, self._restarts
+        if server is None or not (restarts.applies_to(server) and self._trainer_runs()):
+            raise death
+        if restarts.used == restarts.limit:
+            raise Ending(f"{death}, after {restarts.used} restart(s) (--restarts)", death.status or 1, server)
+        restarts.used += 1
+        self._stopper.end(server, min(self._deadlines.stop, _LAST_CHANCE_SECONDS))  # its engine may still hold the card
+        server.relay.join(_LAST_CHANCE_SECONDS)
+        self._quote(server)
+        self._console.explain(tuple(server.relay.tail.copy()), _DRAIN_SECONDS)
+        self._console.say(f"{death}; starting it again ({restarts.used} of {restarts.limit}, --restarts)")
+        self._roles[self._roles.index(server)] = self._started(server.name)
 
     def _failed(self, ending: Ending) -> list[RoleProcess]:
         """The roles to blame. A trainer often notices that its server is broken before the server has exited."""
@@ -185,7 +214,7 @@ class Supervisor:
 
     def _stop(self) -> None:
         """The trainer goes first, as it may need its servers to finish a step before it can save."""
-        stopper, seconds = Stopper(self._console, self._patient), self._deadlines.stop
+        stopper, seconds = self._stopper, self._deadlines.stop
         interrupt, last_chance = signal.SIGINT in self._signals, min(seconds, _LAST_CHANCE_SECONDS)
         for role in self._roles:
             if role.name == TRAINER and (self._signals or not role.ending()):
