@@ -193,8 +193,8 @@ driver-crash:
   signs:
   - says: "{internal compiler error, abnormal program termination|IGC: Internal Compiler Error}"
     cause: Intel's graphics compiler crashed while it built a kernel.
-    remedy: Install the compiler and the compute runtime from one release, and delete ~/.triton/cache. If it persists, send
-      the kernel's name and `crosscard doctor --report report.md` to the compiler's maintainers.
+    remedy: Install the compiler and the compute runtime from one release, and delete ~/.triton/cache. If it persists,
+      send the kernel's name and `crosscard doctor --report report.md` to the compiler's maintainers.
   - {says: "Abort was called at # line in file", rank: symptom}
   - {says: "{segfault at|general protection|traps:}... in libze_intel_gpu.so", rank: symptom}
 
@@ -317,8 +317,8 @@ host-ram-mirror:
 
 host-ram-full:
   cause: The host, or the container, ran out of RAM. Errors from the cards or from other processes may follow from that.
-  remedy: Watch `free -h` during a run. Offload less to the host, use fewer data-loader workers, or raise the container's
-    limit. If RAM falls as card memory fills, `crosscard doctor` tests whether the driver keeps a copy.
+  remedy: Watch `free -h` during a run. Offload less to the host, use fewer data-loader workers, or raise the
+    container's limit. If RAM falls as card memory fills, `crosscard doctor` tests whether the driver keeps a copy.
   explains: [out-of-resources]
   signs:
   - says: |
@@ -371,6 +371,7 @@ device-lost:
   cause: A card faulted or hung and the kernel reset it, so the work on it was lost.
   remedy: Restart the job; reboot if `crosscard doctor` finds the card still stuck. If it happens during collectives,
     set `CCL_ZE_CACHE_OPEN_IPC_HANDLES=0`. Newer GuC firmware has helped some users.
+    Some drivers also lose a card that is asked for more memory than it has, so watch `xpu-smi stats -d 0`.
   explains: [out-of-resources]
   signs:
   - says: |
@@ -421,8 +422,8 @@ no-bf16:
   - says: "{have bfloat16 accuracy known issue|Bfloat16 is only supported on GPUs with compute capability}"
 
 card-not-xe2:
-  cause: The kernel is written for newer cards, Xe2 and later, and does not count this one among them. The Arc A series and
-    older integrated GPUs are not.
+  cause: The kernel is written for newer cards, Xe2 and later, and does not count this one among them. The Arc A series
+    and older integrated GPUs are not.
   remedy: Upgrade vLLM's XPU kernels, whose later releases take more cards. On an older card, choose Triton's kernels,
     with `--attention-backend TRITON_ATTN` for vLLM. `crosscard devices` names the card.
   signs:
@@ -433,8 +434,8 @@ card-not-xe2:
 
 kernel-not-built:
   cause: This build of vLLM's XPU kernels lacks the attention kernel for the model's head size or options.
-  remedy: Upgrade the kernels, or build them with the line that the error gives. Or add `--attention-backend TRITON_ATTN`
-    to the server's command in `crosscard run --server`.
+  remedy: Upgrade the kernels, or build them with the line that the error gives. Or add `--attention-backend
+    TRITON_ATTN` to the server's command in `crosscard run --server`.
   signs:
   - says: |
       {Chunk prefill|Paged decode} kernel {|tuple} not compiled for this configuration
@@ -465,8 +466,8 @@ triton-toolchain:
       cannot import name intel from triton
       No module named triton.{backends|_C.libtriton}.intel
     cause: The Triton that is installed is missing its Intel back end, or does not match torch.
-    remedy: Uninstall `triton`, which overwrites the files of `triton-xpu`, and reinstall the `triton-xpu` that torch asks
-      for. `crosscard doctor` tries a kernel.
+    remedy: Uninstall `triton`, which overwrites the files of `triton-xpu`, and reinstall the `triton-xpu` that torch
+      asks for. `crosscard doctor` tries a kernel.
   - {<<: *wrong-triton, says: "cannot import name * from triton{.|(}", needs: [intel]}
   - <<: *wrong-triton
     says: |
@@ -528,8 +529,8 @@ ccl-ipc-exchange:
 
 ccl-worker-affinity:
   cause: oneCCL cannot pin its worker threads, as the cores that it chose are not among those that the process may use.
-  remedy: Set `CCL_WORKER_AFFINITY` to one allowed core for each rank, such as `2,3`, or give the job more cores. For weight
-    sync, `crosscard run --transport shm` needs no oneCCL.
+  remedy: Set `CCL_WORKER_AFFINITY` to one allowed core for each rank, such as `2,3`, or give the job more cores. For
+    weight sync, `crosscard run --transport shm` needs no oneCCL.
   signs:
   - says: |
       error while creating worker thread ...pthread_create returns 22
@@ -545,6 +546,16 @@ ccl-buffer-growth:
   - says: "ze error at *, code: ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY"
     rank: symptom
     needs: [work]
+
+ccl-op-unsupported:
+  cause: XCCL, or this release of oneCCL, lacks the reduction or the data type that a collective asked for.
+  remedy: Reduce with a plain sum and scale the result, in a type of 16 bits or more, or upgrade torch and oneCCL.
+    `crosscard doctor` shows their versions.
+  signs:
+  - says: |
+      Cannot use ReduceOp.* with XCCL
+      average operation is not supported for the scheduler path
+      {not currently supported for XCCL reductions|data type is not supported for XCCL process group}
 
 shm-too-small:
   cause: /dev/shm is too small for the buffers that processes share. Docker's default is 64 MB.
@@ -594,8 +605,8 @@ sync-needs-cuda:
   - {says: Found no NVIDIA driver on your system, where: [joining-the-server], needs: [intel]}
 
 sync-routes-missing:
-  cause: The server has none of the routes that this trainer syncs weights through, or they are switched off. It was started
-    in another way than the trainer's release expects.
+  cause: The server has none of the routes that this trainer syncs weights through, or they are switched off. It was
+    started in another way than the trainer's release expects.
   remedy: Start it with `crosscard run`, which sets what a sync needs. Without crosscard, an older TRL needs `trl
     vllm-serve`, and a newer one `vllm serve` with `VLLM_SERVER_DEV_MODE=1` and `--weight-transfer-config`.
   signs:
@@ -635,8 +646,8 @@ sync-bucket-too-small:
 sync-deadlock:
   cause: A collective of the weight sync waited until the watchdog ended it. The ranks may have begun its gathers and
     broadcasts in different orders, or one never joined.
-  remedy: Pass every rank's log and the server's to `crosscard explain`, in case one failed first. Otherwise make every rank
-    run the whole sync, and finish each gather before a broadcast begins.
+  remedy: Pass every rank's log and the server's to `crosscard explain`, in case one failed first. Otherwise make every
+    rank run the whole sync, and finish each gather before a broadcast begins.
   signs:
   - says: Watchdog caught collective operation timeout
     rank: symptom
@@ -717,12 +728,13 @@ sync-failed:
   - says: crosscard.errors.DeadlineError
     rank: relayed
     cause: One side of a sync waited for the other until its deadline.
-    remedy: "Read the other side's log with `crosscard explain`: it is stuck, not started, or at another address. If it is
-      only slow, raise `timeout`."
+    remedy: "Read the other side's log with `crosscard explain`: it is stuck, not started, or at another address. If it
+      is only slow, raise `timeout`."
   - says: crosscard.errors.PeerLostError
     rank: relayed
     cause: The other side of a sync ended, or gave the sync up.
-    remedy: "The cause is in the other side's log: pass both logs to `crosscard explain`, and `dmesg` if that one just stops."
+    remedy: "The cause is in the other side's log: pass both logs to `crosscard explain`, and `dmesg` if that one just
+      stops."
   - {says: "crosscard.errors.*Error:", rank: relayed}
 
 probe-failed:

@@ -13,6 +13,7 @@ settings:
     rivals: &starting >
       load_model startingtoloadmodel checkpointshards from_engine_args _init_executor =llm( failedtostart
       initializationfailed from_pretrained _load_from_checkpoint _load_best_model load_checkpoint load_adapter
+      ininit_model inget_model
     before: 16000
     after: 2000
   # Once a run is under way, only a sync calls the server's loader.

@@ -19,6 +19,7 @@ echoes: [
   "EngineCore encountered", "WorkerProc initialization failed", "died unexpectedly", "failed (exitcode",
   "KeyboardInterrupt", "ended by signal", "Aborted", "terminate called", "PLEASE submit a bug report", "SIGABRT",
   "SIGSEGV", "SIGKILL", "BAD TERMINATION", "Received sigquit", "No available shared memory broadcast block",
+  "A worker died or was killed", "exited with error code", "error: Traceback",
 ]
 # So is a line that a logger marks, as vLLM marks every line of a traceback.
 levels: ["ERROR", "CRITICAL"]
@@ -84,7 +85,8 @@ layers:
       Run it again with `SYCL_UR_TRACE=2` to see the call that fails."
   compiler:
     error: (?i)compiler error|LLVM ERROR|UNREACHABLE executed|backend compiler failed|error. undefined reference to
-    probe: The lines around it name the kernel or file. Delete `~/.triton/cache`, and try another release of the compiler.
+    probe: The lines around it name the kernel or file. Delete `~/.triton/cache`, and try another release of the
+      compiler.
   CUDA:
     error: CUDA (driver )?error|CUBLAS_|cuDNN
     probe: Run it again with `CUDA_LAUNCH_BLOCKING=1`, and check `nvidia-smi`.
@@ -102,8 +104,8 @@ layers:
       see whether `df -h /dev/shm` shows it full.
   weight loader:
     frame: (^|/)(vllm|sglang)/.* (\w*weight_loader\w*|load_weights|_load_module|_load_param)$
-    probe: Start the server on this checkpoint with no trainer. If it fails there too, its `config.json` does not fit the
-      weights or this release of the server.
+    probe: Start the server on this checkpoint with no trainer. If it fails there too, its `config.json` does not fit
+      the weights or this release of the server.
   vLLM:
     error: Worker proc \S+ died|Engine core init|EngineCore (failed|encountered)|EngineDeadError
     frame: (^|/)vllm(_xpu_kernels)?/
@@ -120,5 +122,5 @@ layers:
     probe: It was raised outside the installed packages, at the traceback's last frame. To rule the host out, run
       `crosscard doctor`.
   unknown:
-    probe: The log does not show what raised it. Pass the whole log of every process, captured with `2>&1`, and the output
-      of `sudo dmesg`.
+    probe: The log does not show what raised it. Pass the whole log of every process, captured with `2>&1`, and the
+      output of `sudo dmesg`.

@@ -247,7 +247,7 @@
     (VllmWorker rank=3 pid=710) ERROR 08-18 07:12:01 [pynccl_wrapper.py:229] Failed to load NCCL library from /srv/nccl/lib/libnccl.so.2.21.5. It is expected if you are not running on NVIDIA/AMD GPUs.
 - source: https://github.com/intel/compute-runtime/issues/984
   finding: single-alloc-limit
-  missed: true
+  gets: []
   log: |2
     using device SYCL0 (Intel(R) Arc(TM) Pro B65 Graphics) - 31744 MiB free
     [SYCL-L0] zeMemAllocDevice size=21583194624 bytes (20.10 GiB), result=0x70000003, ptr=(nil)
@@ -386,7 +386,7 @@
     2025:07:26-11:00:20:(5537) |CCL_INFO| initializing level-zero api
 - source: https://github.com/huggingface/trl/issues/3654
   finding: sync-shape-mismatch
-  missed: true
+  gets: []
   log: |2
     Traceback (most recent call last):
     .....
@@ -426,7 +426,7 @@
     Error during Intel loadBinary: Triton Error [ZE]: 0x70000004
 - source: https://github.com/intel/llm-scaler/issues/463
   finding: false-oom
-  missed: true
+  gets: []
   log: |2
     ZE_AFFINITY_MASK=0,1
     torch.xpu.device_count() = 2
@@ -501,7 +501,7 @@
     RuntimeError: isTuple()INTERNAL ASSERT FAILED at "aten/src/ATen/core/ivalue_inl.h":1400, please report a bug to PyTorch. Expected Tuple but got String
 - source: https://github.com/intel/ipex-llm/issues/12765
   finding: igpu-selected
-  missed: true
+  gets: []
   log: |2
     found 2 SYCL devices:
     | 0| [level_zero:gpu:0]|               Intel Arc A730M Graphics|    1.5|    384|    1024|   32| 12160M|
@@ -711,7 +711,7 @@
     RuntimeError: DataLoader worker (pid 88) is killed by signal: Bus error.
 - source: https://github.com/pytorch/pytorch/issues/2244
   finding: shm-too-small
-  missed: true
+  gets: []
   log: |2
     >>> net.share_memory()
     Bus error (core dumped)

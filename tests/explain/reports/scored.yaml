@@ -109,6 +109,7 @@
     RuntimeError: Trying to create tensor with negative dimension -32: [-32]
 - source: https://github.com/pytorch/pytorch/issues/177714
   finding: true-oom
+  gets: [device-lost]
   log: |2
     Attempting to force OOM...
       Allocated tensor 15: 14.00 GB total
@@ -193,17 +194,18 @@
     /opt/env/lib/python3.10/site-packages/torch/xpu/__init__.py:60: UserWarning: Failed to initialize XPU devices.
       return torch._C._xpu_getDeviceCount()
 - source: https://github.com/intel/torch-xpu-ops/pull/1630
-  finding: new:ccl-op-unsupported
+  finding: ccl-op-unsupported
   log: |2
     RuntimeError: Process 0 exited with error code 10 and exception:
     RuntimeError: oneCCL: coll_param.cpp:455 validate: EXCEPTION: average operation is not supported for the scheduler path
 - source: https://github.com/intel/torch-xpu-ops/issues/3753
   finding: new:collective-in-graph
+  gets: []
   log: |2
       File "/ci/pytorch/test/distributed/_composable/fsdp/test_fully_shard_training.py", line 2100, in test_graph
     RuntimeError: Graph nodes cannot depend on events from outside the graph.
 - source: https://github.com/intel/torch-xpu-ops/issues/1571
-  finding: new:ccl-op-unsupported
+  finding: ccl-op-unsupported
   log: |2
       File "/opt/env/lib/python3.10/site-packages/torch/distributed/distributed_c10d.py", line 4300, in reduce_scatter_tensor
     ValueError: Cannot use ReduceOp.PREMUL_SUM with XCCL
@@ -256,6 +258,7 @@
     KeyError: 'layers.0.self_attn.qkv_proj.base_layer.weight'
 - source: https://github.com/vllm-project/vllm/issues/9280
   finding: new:adapter-not-servable
+  gets: []
   log: |2
     ERROR 10-11 16:03:09 engine.py:157] RuntimeError('Error in model execution: Loading lora /models/adapter failed')
     ERROR 10-11 16:03:09 engine.py:157]   File "/srv/vllm/vllm/lora/worker_manager.py", line 94, in _load_adapter
@@ -271,6 +274,7 @@
     KeyError: 'layers.0.mlp.gate_up_proj.weight'
 - source: https://github.com/oneapi-src/level-zero/issues/93
   finding: no-device
+  gets: []
   log: |2
     $ bin/zello_world
     terminate called after throwing an instance of 'std::runtime_error'
@@ -278,6 +282,7 @@
     Aborted (core dumped)
 - source: https://github.com/intel/torch-xpu-ops/issues/3155
   finding: true-oom
+  gets: [device-lost]
   log: |2
       File "/ci/torch-xpu-ops/test/regressions/test_tril.py", line 22, in test_tril
         torch.xpu.synchronize()
