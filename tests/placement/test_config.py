@@ -78,6 +78,7 @@ def test_a_flag_overrides_its_key_and_a_key_its_variable(monkeypatch):
         ("server:\n  - s --hf-token s3cret --x '{a: b}'", "line 2: server takes one value"),
         ("trainer: HF_TOKEN=s3cret t --x {a: b}", "line 1: this is not valid YAML"),
         ("trainer: HF_TOKEN=s3cret t > log", "needs a shell"),
+        ("lora: no\ntrainer:\N{NO-BREAK SPACE}t\nquiet: no", "holds no-break spaces"),
         ("--trainer t", "line 1: expected options"),
         ("trainer: \0", "is not text"),
         ("", "Nothing to run"),

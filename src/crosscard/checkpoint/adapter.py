@@ -53,7 +53,9 @@ def load_adapter(path: Path, base: str | None) -> torch.nn.Module:
         try:
             adapted = PeftModel.from_pretrained(model, str(view), config=config, torch_device="cpu").eval()
         except Exception as error:  # PEFT lets its own errors and torch's through
-            raise MismatchError(f"The adapter does not fit {base!r} ({error!s:.300}). Check --base.") from error
+            raise MismatchError(
+                f"The adapter does not fit {base!r} ({error!s:.300}). Check --base, and its {ADAPTER_CONFIG}."
+            ) from error
     _load_the_rest(adapted, saved, base)
     return adapted  # type: ignore[no-any-return]
 

@@ -48,7 +48,9 @@ def _entries(path: str) -> Iterator[tuple[yaml.Node, yaml.Node]]:
         raise UsageError(f"Cannot read --config {path}: {error.strerror}. Check the path.") from None
     except yaml.MarkedYAMLError as error:  # whose whole text quotes the file, and so perhaps a secret
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UsageError(f"{path}, line {line}: this is not valid YAML ({error.problem}). {_QUOTE}") from None
+        pasted = "\N{NO-BREAK SPACE}" in (getattr(error.problem_mark, "buffer", None) or "")
+        advice = "The file holds no-break spaces, as a web page does. Retype them." if pasted else _QUOTE
+        raise UsageError(f"{path}, line {line}: this is not valid YAML ({error.problem}). {advice}") from None
     except yaml.reader.ReaderError as error:
         raise UsageError(
             f"{path} is not text at position {error.position} ({error.reason}). Save it as UTF-8."
