@@ -1,8 +1,10 @@
 import re
 import textwrap
 import tracemalloc
+from importlib.resources import files
 
 import pytest
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -130,6 +132,12 @@ def test_each_message_is_in_a_log_of_its_finding():
 
     lines = [(id, line, s.then) for id, entry in CATALOGUE.items() for s in entry.signs for line in s.says.splitlines()]
     assert [each for each in lines if not shown(*each)] == []
+
+
+def test_the_data_needs_no_libyaml():
+    """PyYAML's own parser, which some builds have alone, is the stricter."""
+    paths = [path for path in files("crosscard.explain").iterdir() if path.name.endswith(".yaml")]
+    assert [type(yaml.safe_load(path.read_text())) for path in paths] == [dict] * 3
 
 
 def test_each_name_in_the_data_is_defined():

@@ -98,7 +98,9 @@ no-device:
       {xe|i915}: probe of *:*:*.# failed
     remedy: The kernel driver could not start the card. Update the kernel and `linux-firmware`, rebuild the initramfs,
       power the host off and on, then check with `crosscard devices`.
-  - {<<: *card-not-started, says: "{GuC init failed|GuC initialization failed|load failed: status = 0x}", where: [at-boot]}
+  - <<: *card-not-started
+    says: "{GuC init failed|GuC initialization failed|load failed: status = 0x}"
+    where: [at-boot]
   - &no-card-warning
     says: "{Resizable BAR not detected|Small BAR device}"
     rank: warning
@@ -121,7 +123,7 @@ no-device:
       Permission denied: /dev/dri/
     remedy: Join the `render` group and log in again. In Docker, pass `--device /dev/dri` and `--group-add` with that
       group's number. Then check with `crosscard devices`.
-  - says: "{Torch not compiled with XPU enabled|PyTorch was compiled without XPU support|not linked with support for xpu}"
+  - says: "{Torch not compiled with XPU enabled|was compiled without XPU support|not linked with support for xpu}"
     remedy: This torch was built without XPU support. Install an XPU build, then check with `crosscard doctor`.
   - says: |
       No XPU devices {|are|were} {available|found}
@@ -412,7 +414,8 @@ no-fp64:
       {Double type is not supported on this platform|FP64 data type is unsupported on current platform}
       {invalid_kernel(uses-fp64-math|requires cl_khr_fp64}
       device does not support {Double (Float64)|fp64|the fp64|float64|double precision}
-  - {says: Kernel is incompatible with all devices in devs, where: [{words: float64 fp64 double, before: 600, after: 300}]}
+  - says: Kernel is incompatible with all devices in devs
+    where: [{words: float64 fp64 double, before: 600, after: 300}]
 
 no-bf16:
   cause: vLLM refuses bfloat16 on this card. On the Arc A770 it does so because of a known accuracy fault.
@@ -588,7 +591,9 @@ no-xpu-backend:
       isn't implemented on backend [xpu]
       c10d::* {with arguments from the XPU|with arguments from the AutogradXPU|is not currently implemented for the XPU}
   - {says: Distributed package doesn't have NCCL built in, needs: [intel]}
-  - {says: "{ProcessGroupNCCL is only supported with GPUs|Tensors must be CUDA and dense}", rank: symptom, needs: [intel]}
+  - says: "{ProcessGroupNCCL is only supported with GPUs|Tensors must be CUDA and dense}"
+    rank: symptom
+    needs: [intel]
   - {says: xccl is not enabled in this torch build, rank: warning}
 
 collective-failed:
@@ -601,7 +606,8 @@ sync-needs-cuda:
   remedy: Call `crosscard.enable_trl()` before building the trainer, and start both sides with `crosscard run`.
   signs:
   - says: weight-transfer engine, which needs a CUDA device
-  - {says: "{NCCL only supports CUDA and ROCm backends|Torch not compiled with CUDA enabled}", where: [joining-the-server]}
+  - says: "{NCCL only supports CUDA and ROCm backends|Torch not compiled with CUDA enabled}"
+    where: [joining-the-server]
   - {says: Found no NVIDIA driver on your system, where: [joining-the-server], needs: [intel]}
 
 sync-routes-missing:
@@ -671,7 +677,8 @@ sync-name-mismatch:
   - {says: "KeyError:", then: '\w{1,60}\.[\w.]{1,120}', where: [in-a-loader, under-way]}
   # Only a trainer has these names, unless the log shows a checkpoint of one being loaded.
   - says: "{no module or parameter named|KeyError:}"
-    then: '[\w.]{0,120}? (?:base_model|\.base_layer|\.lora_[ab]\.|_orig_mod|_wrapped_module|\.modules_to_save|\.original_module)'
+    then: '[\w.]{0,120}? (?:base_model|\.base_layer|\.lora_[ab]\.|_orig_mod|_wrapped_module
+      |\.modules_to_save|\.original_module)'
     where: [not-at-start]
 
 sync-shape-mismatch:

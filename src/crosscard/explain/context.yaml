@@ -2,7 +2,10 @@
 
 # Their words are flat text: lower case, with no spaces or quotes.
 settings:
-  in-a-warning: {words: &warned "warning [info] willbedense", rivals: &raised "traceback .py,line ccl_error", before: 500}
+  in-a-warning:
+    words: &warned "warning [info] willbedense"
+    rivals: &raised "traceback .py,line ccl_error"
+    before: 500
   outside-a-warning: {words: *raised, rivals: *warned, before: 500, otherwise: true}
   # A loader fails in the same words whether a trainer or a checkpoint feeds it. The frames above it tell which.
   in-a-sync:
@@ -27,11 +30,15 @@ settings:
     before: 16000
     after: 2000
   not-at-start: {<<: *under-way, otherwise: true}
-  in-a-loader: {words: weight_loader load_weights loaded_weight params_dict updateparameteronline, before: 1200, after: 60}
+  in-a-loader:
+    words: weight_loader load_weights loaded_weight params_dict updateparameteronline
+    before: 1200
+    after: 60
   joining-the-server: {words: init_communicator weight_transfer vllm_client}
   # Vulkan, ROCm and CUDA have codes of the same names and numbers.
   in-level-zero:
-    words: "[ze] zemem zecommand zeevent zecontext zefence zekernel zemodule zedevice level_zero level-zero levelzero l0"
+    words: "[ze] zemem zecommand zeevent zecontext zefence zekernel zemodule zedevice level_zero level-zero levelzero
+      l0"
     before: 160
   in-the-kernel-driver: {words: "xe000 i915000 gt0: gt1:", before: 200}
   # A reset loads the firmware again, and prints the same when that fails.
@@ -39,7 +46,8 @@ settings:
   # Compilers print the same for any project.
   building-for-triton: {words: triton /tmp/tmp temptmp, before: 1500, after: 4000}
   in-tritons-builder:
-    words: triton/runtime/build.py tritonruntimebuild.py triton/compiler.py compile_module_from_src __triton_launcher spirv_utils
+    words: triton/runtime/build.py tritonruntimebuild.py triton/compiler.py compile_module_from_src __triton_launcher
+      spirv_utils
 
 # Messages that are no finding, and decide what others mean.
 clues:
@@ -91,7 +99,8 @@ clues:
       {xpu:#|xpu_worker|+xpu|torch.xpu|torch/xpu|=xpu|:xpu|(xpu|device xpu|type xpu|platform xpu|=xccl|level_zero}
       {ZE_AFFINITY_MASK|Arc(TM)|Intel Arc|oneAPI|intel_extension_for|intel/llm-scaler|intel/driver.py}
   oneccl:
-  - {says: "{CCL_WARN|CCL_ERROR|CCL_INFO|CCL_ATL_|oneCCL|xccl|atl_ofi}", then: (?<!nccl_warn)(?<!nccl_info)(?<!nccl_error)}
+  - says: "{CCL_WARN|CCL_ERROR|CCL_INFO|CCL_ATL_|oneCCL|xccl|atl_ofi}"
+    then: '(?<!nccl_warn)(?<!nccl_info)(?<!nccl_error)'
   one-card:
   - {says: ZE_AFFINITY_MASK=, then: '\d(?![,\d])'}
   - {says: &count "device{_| }count{|()} {:|=|==|is|->}", then: '1(?!\d)'}
@@ -99,11 +108,13 @@ clues:
   - {says: "{ZE_AFFINITY_MASK=|SELECTOR=level_zero:}", then: '\d,\d'}
   - {says: *count, then: '[2-9]'}
   - {says: "devices {|visible|found|in context}{:|=}", then: '[2-9](?!,)'}
-  - {says: "{2|3|4|6|8|two} {GPUs|devices|SYCL devices|XPU devices|GPU devices|visible devices}", then: (?<!leasttwodevices)}
+  - says: "{2|3|4|6|8|two} {GPUs|devices|SYCL devices|XPU devices|GPU devices|visible devices}"
+    then: '(?<!leasttwodevices)'
   battlemage:
   - {says: "Arc{|(TM)} {|Pro} B", then: '[5-7]\d'}
   discrete:
   - {says: "Arc{|(TM)} {|Pro} {A|B}", then: '[3-7]\d'}
-  fixed-driver: # Builds from 38646 on have neither the false out-of-memory error nor the false reading of no free memory.
+  # Builds from 38646 on have neither the false out-of-memory error nor the false reading of no free memory.
+  fixed-driver:
   - says: "{driver version|driver_version|compute-runtime|compute runtime|[1.}"
     then: '[:=]? (?:\d\d?\.){1,2} (?:386(?:4[6-9]|[5-9]\d) | 38[7-9]\d\d | 39\d{3} | [4-9]\d{4})'

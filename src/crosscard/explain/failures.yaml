@@ -99,7 +99,7 @@ layers:
     error: ModuleNotFoundError|ImportError
     probe: "`pip check` finds packages that are missing or do not match."
   native code:
-    error: 'Segmentation fault|segfault|Illegal instruction|Bus error|core dumped|SIG(SEGV|ABRT|BUS)|exitcode: ?-(6|7|11)\b'
+    error: '[Ss]eg(mentation )?fault|Illegal instruction|Bus error|core dumped|SIG(SEGV|ABRT|BUS)|code: ?-(6|7|11)\b'
     probe: Run it again with `PYTHONFAULTHANDLER=1` for a traceback. `sudo dmesg` names the library. After a bus error,
       see whether `df -h /dev/shm` shows it full.
   weight loader:
