@@ -1,5 +1,6 @@
 """A channel under TLS keeps the ways of a plain one."""
 
+import hashlib
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,7 +8,7 @@ import pytest
 
 from crosscard import DeadlineError, MismatchError, PeerLostError, ProtocolError
 from crosscard.link.channel import Channel
-from crosscard.link.identity import context_of
+from crosscard.link.identity import _identity, context_of
 from crosscard.link.messages import Admit, StartTls
 from crosscard.link.waiting import Waiter
 
@@ -26,6 +27,11 @@ def ends(plain):
         end.start_tls(context_of("secret", bool(server_side)))
     Waiter(30).until(lambda: [end.secure() for end in plain] == [True, True], "the handshake")
     return plain
+
+
+def test_a_seed_gives_the_same_certificate_with_any_release_of_the_library():
+    """Otherwise two hosts with one token would refuse each other."""
+    assert hashlib.sha256(_identity(b"x" * 32).encode()).hexdigest().startswith("f924870f514c")
 
 
 def test_threads_send_while_others_poll(ends):

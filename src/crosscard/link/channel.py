@@ -31,6 +31,7 @@ M = TypeVar("M", bound=Message)
 _HEADER = struct.Struct("<2sHI")
 _MAGIC = b"XC"
 _ENCODER = msgspec.msgpack.Encoder()
+_LAST_TURN_SECONDS = 0.1
 _TRUNCATED = int(socket.MSG_CTRUNC)
 _FD_SPACE = socket.CMSG_LEN(array.array("i").itemsize)
 # An idle receiver sends nothing, so only keepalives can tell it that the sender's host has gone or restarted.
@@ -168,9 +169,7 @@ class Channel:
     def close(self, error: BaseException | None = None) -> None:
         """Tell the peer why, if it is listening, and hang up."""
         with contextlib.suppress(OSError):
-            if not self._torn and self.socket.fileno() >= 0:  # after a fork, TLS's lock may be held for ever
-                last = _encode(Goodbye() if error is None else Failure.of(error))
-                self.socket.send(self._tls.seal(last) if self._tls else last, socket.MSG_NOSIGNAL)
+            self._say_last(_encode(Goodbye() if error is None else Failure.of(error)))
             self.socket.shutdown(socket.SHUT_WR)  # closing alone is put off while another thread polls the socket
             self.socket.recv(1 << 16)  # unread bytes would make TCP reset, and discard what we just said
         self.socket.close()
@@ -184,6 +183,15 @@ class Channel:
             return self.close_reason.error(_capital(self.peer))
         how = "closed the connection" if self.close_reason else "died or was cut off"
         return PeerLostError(f"{_capital(self.peer)} {how}. The next sync reconnects, once it is running again.")
+
+    def _say_last(self, plain: bytes) -> None:
+        # In a forked child the socket is closed, and a lock may be held for ever.
+        if self.socket.fileno() >= 0 and self._writing.acquire(timeout=_LAST_TURN_SECONDS):
+            try:
+                if not self._torn:
+                    self.socket.send(self._tls.seal(plain) if self._tls else plain, socket.MSG_NOSIGNAL)
+            finally:
+                self._writing.release()
 
     def _write(self, plain: bytes, descriptor: int | None = None) -> None:
         rights = [] if descriptor is None else [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [descriptor]))]

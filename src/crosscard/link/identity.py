@@ -10,7 +10,7 @@ import ssl
 from crosscard.link.descriptors import need_descriptors
 from crosscard.link.tls import make_context
 
-# Part of the protocol. The cost, 32 MiB and a twentieth of a second, is also that of each guess at a token.
+# Part of the protocol. The cost, 32 MiB and a tenth of a second, is also that of each guess at a token.
 _SCRYPT = {"n": 1 << 15, "r": 8, "p": 1, "maxmem": 64 << 20, "dklen": 32}
 _SALT = b"crosscard: the key of a token"
 
