@@ -25,14 +25,16 @@ from pathlib import Path
 PACKAGES = """
 agent-detector annotated-types anthropic apache-tvm-ffi astor blake3 cachetools cbor2 cffi compressed-tensors
 cryptography daachorse datasets depyf dill dnspython docstring_parser email-validator fastapi httpcore2 httptools httpx2
-ijson jiter jmespath jsonschema jsonschema-specifications lark llguidance loguru model-hosting-container-standards
+ijson jiter jmespath jsonschema jsonschema-specifications lark llguidance loguru mistral_common
+model-hosting-container-standards
 msgspec multiprocess openai oss-harmony partial-json-parser peft prometheus-fastapi-instrumentator pybase64 pydantic
-pydantic-extra-types pydantic-settings pydantic_core python-dotenv python-json-logger python-multipart pyzmq
+pycountry pydantic-extra-types pydantic-settings pydantic_core python-dotenv python-json-logger python-multipart pyzmq
 referencing rpds-py setproctitle sniffio starlette supervisor trl truststore typing-inspection
 typing_extensions uvicorn watchfiles xgrammar zstandard
 """
 PLATFORMS = [f"--platform=manylinux{name}_x86_64" for name in ["2014", *(f"_2_{minor}" for minor in range(17, 40))]]
 UNUSED = ["bin", "zstandard/_cffi.*.so", "compressed_tensors/**/*.safetensors"]
+UNUSED += ["mistral_common/data/t*", "mistral_common/data/mistral*", "pycountry/locales"]
 # vLLM imports these at start, and calls them only for structured outputs and gpt-oss.
 NEVER_CALLED = ["llguidance/_lib", "openai_harmony/openai_harmony"]
 ABSENT = """\

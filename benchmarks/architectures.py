@@ -20,7 +20,7 @@ import os
 import sys
 import tempfile
 import traceback
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from unittest import mock
@@ -41,7 +41,9 @@ PRECISIONS = {
     "fp16": ("--dtype", "float16"),
     "fp8": ("--dtype", "bfloat16", "--quantization", "fp8"),
 }
+REFUSED_BY_VLLM = ("gemma2:fp16", "gemma3:fp16")
 CASES = [f"{name}:{precision}" for precision in PRECISIONS for name in architectures.ARCHITECTURES]
+CASES = [case for case in CASES if case not in REFUSED_BY_VLLM]
 TEXT_ONLY = ("gemma3", "qwen3_5")
 CARD_FLAGS = ("--enforce-eager", "--gpu-memory-utilization", "0.02")
 VISION_FLAGS = ("--skip-mm-profiling", "--limit-mm-per-prompt", '{"image": 1, "video": 0}')
@@ -72,10 +74,8 @@ def flags_for(name, precision, on_card):
 
 
 def widest(sync, model):
-    (server,) = sync._servers
-    gaps = [
-        check.gap_of(model, check.ask(server, model, seed), sync._policy.noise) for seed in range(100, 100 + CHECKS)
-    ]
+    (server,) = sync.servers
+    gaps = [check.gap_of(model, check.ask(server, model, seed), sync.policy.noise) for seed in range(100, 100 + CHECKS)]
     return max(max(gap.scoring, gap.decoding) / gap.allowed for gap in gaps)
 
 
@@ -86,7 +86,10 @@ def connect(server):
 def try_adapter(server, base, targets="all-linear"):
     import peft
 
-    model = peft.get_peft_model(base, peft.LoraConfig(r=8, lora_alpha=16, target_modules=targets))
+    refused = ["out_proj"] if base.config.model_type == "falcon_h1" else None  # by PEFT
+    model = peft.get_peft_model(
+        base, peft.LoraConfig(r=8, lora_alpha=16, target_modules=targets, exclude_modules=refused)
+    )
     with connect(server) as sync:
         sent = len(sync.send(model).repaired)
         sync.send(step(model))
@@ -113,9 +116,9 @@ def try_full(server, model, row):
     with connect(server) as sync:
         next(models.training_steps(model, 2e-2))
         sync.wait_for_servers()
-        answer = check.ask(sync._servers[0], model)
+        answer = check.ask(sync.servers[0], model)
         sync.send(model)
-        wrong = check.gap_of(model, answer, sync._policy.noise)
+        wrong = check.gap_of(model, answer, sync.policy.noise)
         row.setdefault("wrong", "FAILED: passes" if wrong.passes else f"{wrong.scoring / wrong.allowed:.0f}")
         next(models.training_steps(model, 3e-6))
         report = sync.send(model)
@@ -149,7 +152,9 @@ def run_case(case, folder, on_card):
     device = torch.accelerator.current_accelerator() if on_card else "cpu"
     dtype = torch.float32 if precision == "bf16" else torch.bfloat16
     path = architectures.save(name, folder / "model", processor=True)
-    lora = takes_adapters(path)
+    # In a process of its own, as vLLM puts its own config classes in the place of Transformers'.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as apart:
+        lora = apart.submit(takes_adapters, path).result()
     flags = [*flags_for(name, precision, on_card), *["--enable-lora"] * lora]
     variables = {"OMP_NUM_THREADS": "1", "VLLM_USE_DEEP_GEMM": "0"} | serving.ONE_PROCESS
     server = serving.Served(path, folder, *flags, address=folder / "sync", on_card=on_card, **variables).start()
@@ -221,7 +226,7 @@ def main():
     if not arguments.card:
         os.environ["VLLM_TARGET_DEVICE"] = "cpu"
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["transformers.modeling_utils", "crosscard.trainer.client", "peft", "vllm.config"])
+    context.set_forkserver_preload(["transformers.modeling_utils", "crosscard.trainer.sync", "peft", "vllm.config"])
     with ThreadPoolExecutor(arguments.jobs) as pool:
         results = pool.map(lambda case: supervise(case, context, arguments), arguments.cases or CASES)
         print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")

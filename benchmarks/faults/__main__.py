@@ -9,8 +9,9 @@ With `--hosts`, as root, the receivers are in another network namespace, and eve
 
     python -m benchmarks.faults --servers --faults 2000 --jobs 10
 
-strikes a `ServerSync` trainer, or one of three servers that keep generating, while versions are staged and committed.
-No response may come from mixed versions. `--sabotage` takes a safeguard away, to show that one would be seen.
+strikes a trainer, or one of three servers that keep generating, while versions are staged and committed.
+No response may come from mixed versions, bear a false stamp, or begin on a server that is behind. `--sabotage` takes a
+safeguard away, to show that one would be seen.
 """
 
 import argparse
@@ -77,14 +78,14 @@ def count_states(results):
     for result in results:
         victim = "trainer" if result["victim"] == servers.TRAINER else "server"
         states.setdefault(result.get("state", "not struck"), Counter())[f"{victim} {result['kind']}"] += 1
-    responses = {kind: sum(result[kind] for result in results) for kind in ("whole", "mixed")}
+    responses = {kind: sum(result[kind] for result in results) for kind in ("whole", *servers.FAULTY)}
     return {"states": states, "responses": responses}
 
 
 def summarise(results, options):
     summary = {"faults": len(results), "places": len({result["place"] for result in results})}
     summary |= {"timeout": options.timeout, **(count_states(results) if options.servers else {})}
-    particular = ("min_servers", "commit", "background", "room") if options.servers else ("transport",)
+    particular = ("min_servers", "background", "room") if options.servers else ("transport",)
     for key in "kind", *particular, "during", "then":
         summary[key] = Counter(result[key] for result in results)
     for kind in "kill", "freeze":
@@ -103,7 +104,7 @@ def main():
     parser.add_argument("--log", help="a file to overwrite with a line of JSON for each fault, as it ends")
     parser.add_argument("--hosts", action="store_true", help="between two network namespaces, over tls")
     parser.add_argument("--servers", action="store_true", help="strike a trainer and three servers")
-    parser.add_argument("--sabotage", choices=["pause", "refusal"], help="never pause, or resume on torn weights")
+    parser.add_argument("--sabotage", choices=["pause", "refusal", "gate", "stamp"], help="the safeguard to take away")
     options = parser.parse_args()
     if options.sabotage and not options.servers:
         parser.error("--sabotage needs --servers")

@@ -13,6 +13,8 @@ from crosscard.checkpoint.verify import Comparison, compare
 from crosscard.model import readback
 from crosscard.model.fit import Parts, fit
 from crosscard.policy import reading
+from crosscard.protocol import Answer, Status
+from crosscard.sync.format.manifest import parse_manifest
 from crosscard.sync.weights import manifest_of
 from tests.commands import crosscard
 
@@ -88,13 +90,10 @@ class Server:
         self.weights = {name: each.clone() for name, each in self.model.state_dict().items()}
         self.adapter = adapter
 
-    def inspect(self):
-        pass
-
-    def read_back(self, manifest):
-        found = fit(self.model, manifest, Parts(towers=("tower",)), nullcontext, True, whole=False)
+    def ask(self, call):
+        found = fit(self.model, parse_manifest(call.manifest), Parts(towers=("tower",)), nullcontext, True, whole=False)
         readings = [*readback.read_back(self.model, found), *readback.gaps(found)]
-        return [SimpleNamespace(readings=readings, adapter=self.adapter)]
+        return Answer(Status(adapter=self.adapter), readings=readings)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +111,7 @@ def test_verify_says_equal_only_if_it_compared_everything(
     left_out, flags, adapter, status, words, tmp_path, monkeypatch
 ):
     server = Server(SimpleNamespace(in_use=adapter))
-    monkeypatch.setattr("crosscard.cli.verify.control_of", lambda *_: server)
+    monkeypatch.setattr("crosscard.cli.verify.server_at", lambda *_: server)
     save_file({name: each for name, each in server.weights.items() if name != left_out}, tmp_path / "model.safetensors")
     ended = crosscard("verify", tmp_path, *flags)
     assert ended.status == status and words in ended.out + ended.err

@@ -8,6 +8,8 @@ bfloat16, and has:
     generate(tokens, length)    the log-probabilities of a greedy continuation
     ask_to_resume()             as an operator would, whatever the answer
     clear_cache()
+    complete(body, headers)     the reply of /v1/completions, or the events of its stream; or else the error's status
+    spoil()                     changes its weights by a route of its own
     holds(checkpoint)           whether every weight has the bits that the server's own load of it gives
 """
 
@@ -101,6 +103,46 @@ class ServerContract:
             seen = from_uniform(response.result())
         assert (len(seen), sorted(set(seen)), sorted(seen)) == (self.long_response, versions, seen)
         assert all(from_uniform(server.generate(PROMPT, 2)))
+
+    @pytest.mark.parametrize("stream", [False, True])
+    def test_each_choice_names_the_version_of_each_token(self, server, connect, model, stream):
+        weights = model.state_dict()
+        body = {"prompt": [PROMPT, PROMPT[1:]], "n": 2, "ignore_eos": True, "logprobs": 1, "stream": stream}
+        body |= {"return_tokens_as_token_ids": True}
+        body |= {"return_weight_versions": True, "max_tokens": self.long_response}
+        with connect(pause="keep") as sync, ThreadPoolExecutor(1) as client:
+            sync.send(weights, version=7)
+            assert "weight_versions" not in str(server.complete({"prompt": PROMPT, "max_tokens": 1}))
+            response = client.submit(server.complete, body)
+            wait_until(lambda: server.running >= 4)
+            sync.send(uniform(weights), version=8)
+            parts = [choice for reply in response.result() for choice in reply["choices"]]
+        for index in range(4):
+            own = [each for each in parts if each["index"] == index]
+            seen = from_uniform([score for each in own for score in (each["logprobs"] or {}).get("token_logprobs", ())])
+            named = [
+                span["version"] == "8" for span in own[-1]["weight_versions"] for _ in range(span["start"], span["end"])
+            ]
+            assert named == seen and len(seen) == self.long_response
+        assert any(len(each.get("weight_versions") or ()) == 2 for each in parts)
+
+    def test_a_request_can_demand_a_version(self, server, connect, model):
+        with connect() as sync:
+            sync.send(model.state_dict(), version=7)
+            body = {"prompt": PROMPT, "max_tokens": 1}
+            answers = [server.complete(body, {"X-Crosscard-Min-Version": each}) for each in ("7", "8", "soon", "-1")]
+        assert answers[0][0]["choices"] and answers[1:] == [409, 400, 400]
+
+    def test_a_server_whose_weights_are_changed_behind_our_back_is_caught_up(self, server, connect, model, caplog):
+        with connect(delta=True) as sync:
+            number = sync.send(uniform(model.state_dict())).version
+            server.spoil()
+            assert all(from_uniform(server.generate(PROMPT, 2)))
+            wait_until(lambda: "has been caught up" in caplog.text)
+            assert server.version == str(number)
+            assert len(sync.send(model.state_dict()).caught_up) == 1
+        server.spoil()
+        assert server.version == "default"
 
     def test_nothing_stale_stays_in_the_prefix_cache(self, server, connect, model):
         prompt = list(range(3, 203))

@@ -23,5 +23,11 @@ class Observed:
     def clear_cache(self):
         assert self._served.post("/reset_prefix_cache")["success"]
 
+    def complete(self, body, headers=None):
+        return self._served.complete(body, headers)
+
+    def spoil(self):
+        self._served.rpc("flip_bit", "model.norm.weight")
+
     def holds(self, checkpoint):
         return not any(self._served.rpc("differences_from", str(checkpoint)))

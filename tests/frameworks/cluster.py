@@ -94,7 +94,7 @@ def differences_from(worker, checkpoint):
 
 def stall_next_write(worker, seconds):
     """The worker hangs once, when it has opened its weights for a version."""
-    target = worker._crosscard_receiver.target
+    target = worker._crosscard_worker.target
 
     def open_and_hang():
         del target.open
@@ -107,4 +107,4 @@ def stall_next_write(worker, seconds):
 
 def shorten_timeout(sync, seconds):
     """For one sync, which must fail: the timeout that covers a loaded machine would take too long to run out."""
-    sync._sender._waiter.timeout = seconds
+    sync._track.sender._waiter.timeout = seconds

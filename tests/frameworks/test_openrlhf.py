@@ -74,6 +74,12 @@ def on_engines(run, method):
     return run.ray.get([getattr(engine, method).remote() for engine in run.engines], timeout=300)
 
 
+def paused(run):
+    at = on_rank_zero(run, lambda actor: actor.trainer._crosscard._sync._rendezvous)
+    asked = [engine.crosscard_answer.remote({"type": "Inspect"}, at.address, at.token) for engine in run.engines]
+    return [each["status"]["paused"] for each in run.ray.get(asked, timeout=300)]
+
+
 def broadcast(run, group=None):
     run.ray.get((group or run.group).async_run_method("broadcast_to_vllm"), timeout=600)
 
@@ -100,12 +106,12 @@ def test_an_engine_that_hangs_ends_the_sync_and_stays_paused_until_the_next(run)
     with pytest.raises(crosscard.DeadlineError):
         broadcast(run)
     on_engines(run, "resume_generation")
-    assert on_engines(run, "crosscard_is_paused")[1]
+    assert paused(run)[1]
 
     on_engines(run, "pause_generation")
     broadcast(run)  # the ranks are still in step, or this would hang in their gathers
     on_engines(run, "resume_generation")
-    assert on_engines(run, "crosscard_is_paused") == [False, False]
+    assert paused(run) == [False, False]
     assert differences(run, run.folder / "trained") == [[], []]
 
 

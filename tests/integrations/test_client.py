@@ -1,40 +1,29 @@
-"""`VLLMSync` against answers that a healthy vLLM does not give on demand. The receiver behind them is real."""
+"""`VLLMSync` against answers that a healthy vLLM does not give on demand. The agent behind them is real."""
 
 import json
-import logging
 import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-import torch
 
-from crosscard import CrosscardError, DeadlineError, PeerLostError, ProtocolError, UsageError, VLLMSync
-from crosscard.integrations.vllm import control
+from crosscard import CrosscardError, PeerLostError, ProtocolError, UsageError, VLLMSync
 from crosscard.link.address import default_address
-from crosscard.server.worker import WorkerReceiver
-from crosscard.sync.receiver.held import HeldTarget
 from crosscard.trainer.addresses import server_urls
+from tests.ports import free_port
+from tests.serving import servers
 
-WEIGHTS = {"w": torch.arange(6.0)}
-PAUSE = "/pause?mode=wait&clear_cache=true&wait_for_inflight_requests=true"
-
-
-class Weights(HeldTarget):
-    torn, logger = False, logging.getLogger("server")
+WEIGHTS = servers.version(0)
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        self.server.seen.append(self.path)
-        reply = self.server.routes.get(self.path.partition("?")[0], 404)
-        reply = reply(json.loads(body or "{}")) if callable(reply) else reply
-        self.send_response(reply if isinstance(reply, int) else 200)
+        call = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        reply = self.server.behind._request(call, 60)
+        reply["status"] |= self.server.status
+        self.send_response(self.server.code if self.path == "/v1/crosscard" else 404)
         self.end_headers()
-        self.wfile.write(b"" if reply is None else json.dumps(reply).encode())
-
-    do_GET = do_POST
+        self.wfile.write(json.dumps(reply).encode())
 
     def log_message(self, *_):
         pass
@@ -42,40 +31,15 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    """Answers as vLLM 0.14 does with the worker extension."""
     monkeypatch.setenv("CROSSCARD_ADDRESS", str(tmp_path / "sync"))
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.url, server.seen, server.weights = f"http://127.0.0.1:{server.server_port}", [], {"w": torch.zeros(6)}
-    server.status = {
-        "control_version": control.CONTROL_VERSION,
-        "vllm_version": "0.14.0",
-        "address": str(tmp_path / "sync"),
-        "address_is_default": False,
-        "scheduler_sleeps": False,
-        "asleep": [],
-        "torn": False,
-        "fallback": None,
-    }
-    receiver = WorkerReceiver(Weights(server.weights), "unused.sock")
-
-    def call(body):
-        if body["method"] == "crosscard_prepare":
-            receiver.prepare(json.loads(*body["args"]))
-        elif body["method"] == "crosscard_update":
-            receiver.receive()
-        return {"results": [server.status]}
-
-    parallel = {"worker_extension_cls": "some.Extension", "data_parallel_size": 1}
-    server.routes = dict.fromkeys(["/health", "/pause", "/resume", "/reset_prefix_cache"]) | {
-        "/is_paused": {"is_paused": False},
-        "/server_info": {"vllm_config": {"parallel_config": parallel, "model_config": {}}},
-        "/collective_rpc": call,
-    }
+    server.url, server.code, server.status = f"http://127.0.0.1:{server.server_port}", 200, {}
+    server.behind = servers.Server("behind")
     threading.Thread(target=server.serve_forever, args=(0.01,)).start()
     yield server
     server.shutdown()
     server.server_close()
-    receiver.close()
+    server.behind.kill()
 
 
 def send(server, **options):
@@ -83,96 +47,74 @@ def send(server, **options):
         return sync.send(WEIGHTS)
 
 
-def test_a_sync_pauses_clears_updates_and_resumes_past_any_proxy(server, monkeypatch):
+def test_a_sync_goes_past_any_proxy(server, monkeypatch):
     monkeypatch.setenv("http_proxy", server.url)  # through which each path would arrive as a whole URL
     monkeypatch.setenv("no_proxy", "")
     report = send(server)
-    assert torch.equal(server.weights["w"], WEIGHTS["w"])
-    cleared = "/reset_prefix_cache?reset_running_requests=true&reset_external=true"
-    assert server.seen[-4:] == [PAUSE, cleared, "/collective_rpc", "/resume"]
+    assert server.behind.holds(0)
     assert 0 < report.stages["pause"] < report.pause_seconds < report.seconds
 
 
 def test_the_caller_can_keep_the_pause_to_itself(server):
     assert send(server, pause=None).pause_seconds is None
-    assert not {PAUSE, "/resume"} & set(server.seen)
-
-
-def test_a_failing_server_info_is_done_without(server):
-    server.routes |= {"/server_info": 500, "/get_world_size": {"world_size": 1}}
-    assert send(server).version == 1
+    assert not {"pause", "resume"} & set(server.behind.calls)
 
 
 @pytest.mark.parametrize("was_paused", [False, True])
 def test_a_cache_that_cannot_be_cleared_leaves_the_server_as_it_was(server, was_paused):
-    server.routes |= {"/reset_prefix_cache": {"success": False}, "/is_paused": {"is_paused": was_paused}}
+    server.behind.engine.paused, server.behind.engine.clear_caches = was_paused, lambda mode: False
     with pytest.raises(CrosscardError, match="prefix cache"):
         send(server)
-    assert not server.weights["w"].any()
-    assert ("/resume" in server.seen) != was_paused
-
-
-def test_a_pause_that_takes_too_long_is_undone_and_not_retried(server):
-    resumed = threading.Event()
-    server.routes |= {"/pause": lambda _: resumed.wait(30) and None, "/resume": lambda _: resumed.set()}
-    with pytest.raises(DeadlineError, match="did not pause"):
-        send(server, timeout=1.5)
-    assert resumed.is_set()
-    assert server.seen.count(PAUSE) == 1
-
-
-@pytest.mark.parametrize("route", ["/is_paused", "/pause", "/resume"])
-def test_a_request_that_a_dead_engine_never_answers_is_given_up(server, route):
-    ended = threading.Event()
-    server.routes[route] = lambda _: server.routes.update({"/health": 503}) or ended.wait(60)
-    try:
-        with pytest.raises(PeerLostError, match=f"to {route}"):
-            send(server, timeout=30)
-    finally:
-        ended.set()
+    assert (server.behind.holds(0), server.behind.paused) == (False, was_paused)
 
 
 def test_a_failure_after_the_last_write_says_that_the_weights_changed(server):
-    server.routes["/resume"] = 500
+    server.behind.before["resume"] = server.behind.refuse
     with pytest.raises(PeerLostError) as failure:
         send(server)
     assert failure.value.weights_touched
-    assert torch.equal(server.weights["w"], WEIGHTS["w"])
+    assert server.behind.holds(0)
 
 
-def test_a_server_without_development_routes_is_refused(server):
-    del server.routes["/is_paused"]
-    with pytest.raises(UsageError, match="VLLM_SERVER_DEV_MODE=1"):
-        send(server)
-
-
-def test_a_server_with_another_extension_is_refused(server):
-    server.routes["/collective_rpc"] = 500
-    with pytest.raises(UsageError, match="does not use crosscard"):
+def test_a_server_without_the_route_is_refused(server):
+    server.code = 404
+    with pytest.raises(UsageError, match=r"does not use crosscard.*--weight-transfer-config.*VLLM_PLUGINS"):
         send(server)
 
 
 def test_another_version_of_the_plugin_is_refused(server):
-    server.status = {"control_version": 99}
+    server.status = {"protocol": 99}
     with pytest.raises(ProtocolError, match="version 99"):
         send(server)
 
 
-def test_a_worker_that_lacks_a_patch_is_refused_before_any_pause(server):
-    server.status |= {"patches": {"drain": "missing"}, "refusal": "The patch 'drain' is missing."}
+def test_a_server_that_lacks_a_patch_is_refused_before_any_pause(server):
+    server.status = {"refusal": "The patch 'drain' is missing."}
     with pytest.raises(UsageError, match="'drain' is missing"):
         send(server)
-    assert PAUSE not in server.seen
+    assert "pause" not in server.behind.calls
 
 
 def test_a_newer_server_may_add_to_its_status(server):
-    server.status["later"] = 1
+    server.status = {"later": 1}
     assert send(server).version == 1
 
 
-def test_keep_is_refused_where_it_would_abort(server):
-    with pytest.raises(UsageError, match="pause='keep'"):
-        send(server, pause="keep")
+def test_a_client_that_is_dropped_stalls_nothing_and_the_numbers_go_on(server):
+    assert [VLLMSync(server.url, timeout=10).send(servers.version(step)).version for step in range(3)] == [1, 2, 3]
+    kept = VLLMSync(server.url, timeout=10)  # as a notebook keeps one
+    kept.send(WEIGHTS, version=52)
+    assert send(server, timeout=10).version == 53
+    assert kept.send(servers.version(1)).version == 54
+    assert server.behind.holds(1)
+    del kept
+    assert not os.path.exists(os.environ["CROSSCARD_ADDRESS"])
+
+
+def test_a_urls_password_is_in_no_error():
+    with pytest.raises(PeerLostError) as failure:
+        VLLMSync(f"http://me:opensesame@127.0.0.1:{free_port()}").wait_for_servers(0)
+    assert "opensesame" not in str(failure.value)
 
 
 def test_the_trainer_does_not_listen_where_a_server_says(server, monkeypatch):
@@ -183,7 +125,7 @@ def test_the_trainer_does_not_listen_where_a_server_says(server, monkeypatch):
 
 
 def test_a_stream_is_run_to_its_end_when_the_sync_cannot_start(server):
-    server.routes["/health"] = 503
+    server.code = 503
     for manifest, error in [(None, UsageError), ([("w", "float32", (6,))], PeerLostError)]:
         stream = iter([*WEIGHTS.items()] * 3)
         with VLLMSync(server.url, timeout=0.1) as sync, pytest.raises(error):

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from crosscard.doctor.patches import check_patches
+from tests.integrations.rows import every_patch
 
 
 def check(versions, **changes):
@@ -33,10 +34,11 @@ def test_the_real_packages_take_their_patches_but_one_whose_target_has_moved(tmp
         "wrapt.register_post_import_hook(lambda m: delattr(m, 'PauseState'), 'vllm.v1.core.sched.scheduler')"
     )
     notes, (found,) = check({"crosscard": "0.1.0", "vllm": "1", "trl": "2"}, PYTHONPATH=str(tmp_path))
-    assert notes == [
-        "Patches that apply to vllm 1: resume-guard, commit, rpc-guard, sleep, loaded, backend-calls, adapter-name, "
-        "adapter-slot.",
-        "Patches that apply to trl 2: trl-client, trl-trainer, trl-lora, trl-without-vllm, device-map.",
-    ]
+    of_vllm, of_trl = (set(note.partition(": ")[2].rstrip(".").split(", ")) for note in notes)
+    assert of_vllm == {
+        *("commit", "resume-guard", "routes", "rpc-guard", "sleep", "loaded", "backend-calls"),
+        *("adapter-name", "adapter-policy", "adapter-slot", "probe-alone", "stamp-steps", "stamp-replies"),
+    }
+    assert of_trl == {name for name, patch in every_patch().items() if patch.package == "trl"}
     (evidence,) = found.evidence
     assert found.id == "patch-missing" and "'drain'" in evidence and "PauseState" in evidence

@@ -7,100 +7,102 @@ from pathlib import Path
 import pytest
 
 from crosscard import UsageError
-from crosscard.integrations import patch_table, patching
-from crosscard.integrations.patch_table import Patch
-from crosscard.integrations.patching import after_import
+from crosscard.integrations import patching
+from crosscard.integrations.patching import Patch, after_import
+from tests.integrations.rows import every_patch
 
 ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
 def row(tmp_path, monkeypatch):
-    """Makes a table of the one patch `guard`, beside an `upstream` module that has not been imported."""
-    (tmp_path / "upstream.py").write_text("class Engine:\n    resume = 'stock'")
+    """Applies the one patch `guard`, beside an `upstream` module that has not been imported."""
+    (tmp_path / "upstream.py").write_text("class Engine:\n    def resume(self, how='stock'): return how")
     (tmp_path / "broken.py").write_text("import not_installed_anywhere")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delenv("CROSSCARD_ALLOW_MISSING_PATCHES", raising=False)
-    for name in ("PATCHES", "_states", "_unless"):
-        monkeypatch.setattr(patching, name, {})
+    monkeypatch.setattr(patching, "PATCHES", {})
 
-    def row(target="Engine.resume", modules=("upstream",), if_missing="refuse"):
-        patching.PATCHES["guard"] = Patch("vllm", modules, (target,), "It guards.", "1 to 2", if_missing)
+    def row(modules=("upstream",), if_missing="refuse", change=lambda module: None, **options):
+        patch = Patch("guard", "vllm", modules, "It guards.", "1 to 2", if_missing, **options)
+        patch.wraps("Engine.resume")(lambda resume, engine, *args: f"{resume(*args)} patched")
+        patch.changes(change)
+        patch.apply()
+        return patch
 
     yield row
     import_module("upstream")  # so that no hook is left waiting
     del sys.modules["upstream"]
 
 
-def change(module):
-    module.Engine.resume += " patched"
+def refusal():
+    return patching.refusal(patching.settled("vllm"))
 
 
 def test_a_patch_is_applied_once_wherever_this_release_keeps_its_target(row):
-    row(modules=("gone.upstream", "upstream"))
-    patching.apply("guard", change)
-    patching.apply("guard", change)
+    row(modules=("gone.upstream", "upstream")).apply()
     assert "upstream" not in sys.modules
-    assert patching.states("vllm") == {"guard": "applied"}
-    assert sys.modules["upstream"].Engine.resume == "stock patched"
-    assert patching.refusal(patching.states("vllm")) is None
+    assert patching.settled("vllm") == {"guard": "applied"}
+    assert sys.modules["upstream"].Engine().resume("given") == "given patched"
+    assert refusal() is None
 
 
 @pytest.mark.parametrize(
     ("moved", "cause"),
     [
-        ({"target": "Engine.renamed"}, "renamed"),
+        ({"needs": ("Engine.renamed",)}, "renamed"),
         ({"modules": ("gone.upstream",)}, "no module gone.upstream"),
         ({"modules": ("broken",)}, "not_installed_anywhere"),
     ],
 )
 def test_a_moved_target_refuses_the_sync_by_name(row, moved, cause, monkeypatch):
     row(**moved)
-    patching.apply("guard", change)
-    refusal = patching.refusal(patching.states("vllm"))
-    assert all(part in refusal for part in ("'guard'", cause, "It guards.", "1 to 2", "MISSING_PATCHES=guard"))
-    assert import_module("upstream").Engine.resume == "stock"
+    assert all(part in refusal() for part in ("'guard'", cause, "It guards.", "1 to 2", "MISSING_PATCHES=guard"))
+    assert import_module("upstream").Engine().resume() == "stock"
     monkeypatch.setenv("CROSSCARD_ALLOW_MISSING_PATCHES", "other, guard")
-    assert patching.refusal(patching.states("vllm")) is None
+    assert refusal() is None
 
 
 def test_a_patch_that_raises_is_missing_and_the_import_succeeds(row):
-    row()
-    patching.apply("guard", lambda module: module.absent)
+    row(change=lambda module: module.absent)
     import_module("upstream")
-    assert "absent" in patching.refusal(patching.states("vllm"))
-
-
-def test_a_plugin_that_was_never_loaded_refuses_the_sync(row):
-    row()
-    assert "VLLM_PLUGINS" in patching.refusal(patching.states("vllm"))
+    assert "absent" in refusal()
 
 
 def test_a_release_that_does_without_a_patch_is_not_refused(row):
-    row(target="Engine.renamed")
-    patching.apply("guard", change, unless=lambda: True)
-    import_module("upstream")
-    assert patching.states("vllm") == {"guard": "not needed"}
+    row(needs=("Engine.renamed",), unless=lambda module: True)
+    assert patching.settled("vllm") == {"guard": "not needed"}
 
 
 def test_a_patch_that_nothing_rests_on_is_only_reported(row):
-    row(target="Engine.renamed", if_missing="report")
-    patching.apply_now("guard", change)
-    states = patching.states("vllm")
-    assert states["guard"].startswith("missing") and patching.refusal(states) is None
+    row(needs=("Engine.renamed",), if_missing="report")
+    assert patching.settled("vllm")["guard"].startswith("missing") and refusal() is None
 
 
 def test_a_missing_patch_of_placement_stops_the_import(row):
-    row(target="Engine.renamed", if_missing="stop")
-    patching.apply("guard", change)
+    row(needs=("Engine.renamed",), if_missing="stop")
     with pytest.raises(UsageError, match="'guard'"):
         import_module("upstream")
 
 
-@pytest.mark.parametrize(("name", "patch"), patch_table.PATCHES.items())
-def test_the_manual_lists_each_patch(name, patch):
-    line = f"| `{name}` | {patch.reason} | {patch.versions} | {patch.if_missing} |"
-    assert line in (ROOT / f"docs/{patch.package}.md").read_text()
+@pytest.mark.parametrize(
+    ("processes", "state"),
+    [
+        ([patching.WAITING, "applied"], "applied"),
+        (["applied", "missing (why)", patching.WAITING], "missing (why)"),
+        (["not needed", "applied"], "applied"),
+        ([patching.WAITING, patching.WAITING], "missing (no module upstream)"),
+    ],
+)
+def test_each_process_answers_for_the_patches_that_it_has_met(row, processes, state):
+    row()
+    assert patching.across({"guard": each} for each in processes) == {"guard": state}
+
+
+@pytest.mark.parametrize("patch", every_patch().values(), ids=lambda patch: patch.name)
+def test_the_manual_lists_each_patch(patch):
+    line = f"| `{patch.name}` | {patch.reason} | {patch.versions} | {patch.if_missing} |"
+    assert line in (ROOT / "docs/internals/patches.md").read_text()
 
 
 def test_patches_wait_for_the_import_and_stack(tmp_path, monkeypatch):

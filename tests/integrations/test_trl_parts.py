@@ -70,7 +70,7 @@ def test_a_model_with_an_automatic_map_loads_onto_the_trainers_card(tmp_path, mo
     from transformers import AutoModelForCausalLM, PreTrainedModel
 
     monkeypatch.setattr(PreTrainedModel, "from_pretrained", vars(PreTrainedModel)["from_pretrained"])  # for its undo
-    devices.install()
+    devices.DEVICE_MAP.apply_now()
     model = AutoModelForCausalLM.from_pretrained(models.save_tiny("qwen", tmp_path), device_map="auto")
     assert {parameter.device.index for parameter in model.parameters()} == {0}
 
@@ -132,11 +132,16 @@ def test_an_abandoned_block_fails_its_sync():
     block = StreamedBlock(send, [])
     block.push("w", torch.zeros(1))
     block.abandon()
-    assert endings == ["The weight_update() block raised before its last tensor."]
+    assert endings == [str(PeerLostError("The weight_update() block raised before its last tensor."))]
+
+
+def watch_of(mode, *servers):
+    guard = PolicyGuard(None, None, mode)
+    return Watch(guard, lambda message: guard.complain(message, servers))
 
 
 def test_each_reason_for_a_dense_sync_is_a_warning_once(caplog):
-    watch = Watch(PolicyGuard(None, None, "warn"), [])
+    watch = watch_of("warn")
     reasons = ["the first sync is dense", None, "about 9.5% changed", "about 12.1% changed", "vLLM repacks 'w'"]
     for version, reason in enumerate(reasons, 1):
         watch.report(Report(version, "dense" if reason else "delta", 0, 0.0, dense_reason=reason))
@@ -147,13 +152,13 @@ GAP = "sampling/sampling_logp_difference/mean"
 
 
 def test_a_wide_gap_in_the_samples_is_reported_as_check_asks(caplog):
-    watch = Watch(PolicyGuard(None, None, "warn"), [])
+    watch = watch_of("warn")
     for gap, temperature in [(0.03, 1.0), (0.3, 0.2), (4.0, 1.0), (4.5, 1.0)]:
         watch.logs({GAP: gap}, SimpleNamespace(temperature=temperature), None)
     assert [f"{GAP} is 4," in message for message in caplog.messages] == [True]
     halted, neutral = [], SimpleNamespace(top_k=0, top_p=1.0, min_p=None, repetition_penalty=1.0)
     with pytest.raises(MismatchError, match="does not sample from the trainer's policy"):
-        Watch(PolicyGuard(None, None, "raise"), [SimpleNamespace(halt=halted.append)]).logs({GAP: 4.0}, neutral, None)
+        watch_of("raise", SimpleNamespace(ask=lambda *call: halted.append(call))).logs({GAP: 4.0}, neutral, None)
     assert len(halted) == 1
 
 
@@ -161,5 +166,5 @@ def test_a_wide_gap_in_the_samples_is_reported_as_check_asks(caplog):
     ("settings", "model", "cause"), [({"top_k": 5}, None, "top_k"), ({}, torch.nn.Dropout(0.1), "dropout")]
 )
 def test_a_gap_that_the_scripts_own_settings_explain_stops_no_run(settings, model, cause, caplog):
-    Watch(PolicyGuard(None, None, "raise"), []).logs({GAP: 4.0}, SimpleNamespace(**settings), model)
+    watch_of("raise").logs({GAP: 4.0}, SimpleNamespace(**settings), model)
     assert f"That may be from {cause}." in caplog.text

@@ -8,7 +8,7 @@ from unittest import mock
 from peft import LoraConfig
 
 import crosscard
-from crosscard.integrations.trl.client import ServerConnection
+from crosscard.integrations.trl.connection import ServerConnection
 from tests.vllm.trl_trainers import folder, grpo
 
 send = ServerConnection.send
@@ -44,5 +44,4 @@ for mode in "auto", "merge":
             trainer = grpo(peft_config=LoraConfig(r=4, lora_alpha=64, target_modules="all-linear"))
             trainer.train()
         logs[f"{mode} {fault.__name__}"] = [step for step in trainer.state.log_history if "loss" in step]
-    logs[mode] = trainer.vllm_generation.vllm_client.model
 Path(folder, "logs.json").write_text(json.dumps(logs))

@@ -26,7 +26,7 @@ with crosscard.VLLMSync(check="raise") as sync:
     model = sharded()
     for version in 1, 2:
         assert sync.check(step(model)) > 1e-2
-        report = sync.send(model)
+        report = sync.send(model, version=version)
         assert report.version == version
         assert report.dense_bytes == sum(4 * each.numel() for each in model.parameters() if each.requires_grad)
         assert sync.check(model) < 1e-4

@@ -15,7 +15,7 @@ from tests.lora.adapters import TOKENS, adapted, gap, scores, step
 from tests.vllm import models, serving
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
-ADAPTER = "crosscard-adapter"
+ADAPTER, BASE = "crosscard-adapter", "crosscard-base"
 NEAR, APART = 0.02, 0.06
 EVERY_LAYER = "qkv_proj o_proj gate_up_proj down_proj"
 
@@ -86,7 +86,7 @@ def test_the_adapter_acts_where_only_the_slots_that_vllm_filled_are_served(serve
     with connect(server, lora="adapter") as sync:
         sync.send(model)
         sync.send(step(model, 0.05))
-    assert gap(server, ADAPTER, model) < NEAR < APART < gap(server, server.model, model)
+    assert gap(server, ADAPTER, model) < NEAR < APART < gap(server, BASE, model)
 
 
 @pytest.mark.parametrize(
@@ -100,10 +100,10 @@ def test_the_adapter_acts_where_only_the_slots_that_vllm_filled_are_served(serve
 )
 def test_an_adapter_that_does_not_act_is_refused_before_any_write_or_else_merged(server, layers, tokens, told, caplog):
     server.rpc("skip", layers, str(tokens))
-    model, version = untrained(server), server.rpc("crosscard_status")[0]["version"]
+    model, version = untrained(server), server.status()["version"]
     with connect(server, lora="adapter") as sync, pytest.raises(MismatchError, match=told):
         sync.send(model)
-    assert server.rpc("crosscard_status")[0]["version"] == version
+    assert server.status()["version"] == version
     with connect(server) as sync:
         sync.send(model)
         sync.send(step(model, 0.05))
@@ -125,7 +125,7 @@ def test_on_a_busy_server_a_probe_decodes_alone_and_answers_nobody(server, name)
         with pytest.raises(MismatchError, match=r"for '[^']*o_proj' act otherwise"):
             sync.send(model)
         listed = [each["id"] for each in server.get("/v1/models")["data"]]
-    assert listed == [server.model, ADAPTER]
+    assert listed == [server.model, ADAPTER, BASE]
     assert len(seen) > 4 and max(seen) - min(seen) < NEAR
 
 

@@ -60,4 +60,4 @@ def test_qlora(server):
     model = step(peft.get_peft_model(base, peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")), 0.1)
     with VLLMSync(server.url, address=server.address, check="raise") as sync:
         sync.send(model)
-        assert gap(server, sync.model_name, model) < gap(server, server.model, model) / 2
+        assert gap(server, sync.model_name, model) < gap(server, "crosscard-base", model) / 2

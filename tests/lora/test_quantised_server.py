@@ -22,7 +22,7 @@ def test_gptq_takes_an_adapter_over_its_own_source_and_nothing_else(tmp_path):
             sync.send(models.load(plain))
         model = adapted(plain, target_modules=["q_proj", "down_proj"], lora_alpha=32)
         assert sync.send(model).repaired == ()
-        assert 2 * gap(server, sync.model_name, model) < gap(server, path, model)
+        assert 2 * gap(server, sync.model_name, model) < gap(server, "crosscard-base", model)
 
         other = adapted(plain, target_modules=["q_proj"])
         weight = other.get_base_model().model.layers[1].mlp.up_proj.weight.data

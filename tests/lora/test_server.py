@@ -17,7 +17,7 @@ from tests.lora.adapters import TOKENS, adapted, gap, next_token, scores, step
 from tests.vllm import models, serving
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
-ADAPTER = "crosscard-adapter"
+ADAPTER, BASE = "crosscard-adapter", "crosscard-base"
 OTHERS = ["first", "second", "third"]
 DIFFERENCE = "sampling/sampling_logp_difference/mean"
 EQUAL, APART = 1e-4, 1e-2
@@ -65,15 +65,16 @@ def test_only_the_adapter_travels_and_the_base_is_still_served(server, sync):
     assert sync.model_name == ADAPTER
     seen = set()
     for version in 1, 2, 3:
-        report = sync.send(step(model)) if version < 3 else sync.send_async(step(model)).result()
+        send = sync.send if version < 3 else lambda *given, **named: sync.send_async(*given, **named).result()
+        report = send(step(model), version=version)
         assert (report.version, report.verified, report.staged, report.repaired) == (version, "weights", True, ())
         assert report.dense_bytes == sum(each.nbytes for each in model.parameters() if each.requires_grad)
-        assert gap(server, sync.model_name, model) < EQUAL < APART < gap(server, server.model, model)
+        assert gap(server, sync.model_name, model) < EQUAL < APART < gap(server, BASE, model)
         expected = model(torch.tensor([prompt])).logits[0, -1].log_softmax(-1).max().item()
         assert next_token(server, ADAPTER, prompt) == pytest.approx(expected, abs=1e-3)
         seen.add(round(expected, 3))
     assert len(seen) == 3
-    assert gap(server, server.model, base) < EQUAL
+    assert max(gap(server, BASE, base), gap(server, server.model, model), gap(server, None, model)) < EQUAL
     assert sync.check(model) < EQUAL < APART < sync.check(step(model))
 
 
@@ -89,7 +90,7 @@ def test_only_the_adapter_travels_and_the_base_is_still_served(server, sync):
 def test_each_kind_of_plain_lora(server, sync, settings):
     model = adapted(server.model, **settings)
     sync.send(model)
-    assert gap(server, ADAPTER, model) < EQUAL < APART < gap(server, server.model, model)
+    assert gap(server, ADAPTER, model) < EQUAL < APART < gap(server, BASE, model)
 
 
 @pytest.mark.usefixtures("base_put_back")
@@ -108,7 +109,7 @@ def test_it_follows_what_the_model_computes(server, sync):
     model.set_adapter("next")
     sync.send(step(model, 0.1))
     assert sync.model_name == ADAPTER
-    assert gap(server, ADAPTER, model) < EQUAL < APART < gap(server, server.model, model)
+    assert gap(server, ADAPTER, model) < EQUAL < APART < gap(server, BASE, model)
 
 
 @pytest.mark.usefixtures("with_proof")
@@ -116,9 +117,9 @@ def test_the_proof_passes_on_shards_of_each_kind_of_layer_and_spares_other_adapt
     folder, (before, *_) = Path(server.model).with_name("first"), [scores(server, name) for name in OTHERS]
     folder.rename(folder.with_name("gone"))
     try:
-        sync.wait_for_servers()
+        sync._muster()
         model = adapted(server.model, target_modules=["k_proj", "down_proj", "embed_tokens", "lm_head"])
-        assert effect.disproof(sync._servers[0], Adapter(model, str).shapes, TOKENS) is None
+        assert effect.disproof(sync._fleet.members[0], Adapter(model, str).shapes, TOKENS) is None
         assert torch.allclose(scores(server, "first"), before, atol=EQUAL)
     finally:
         folder.with_name("gone").rename(folder)
@@ -156,7 +157,10 @@ def test_what_the_server_cannot_hold_is_refused_before_any_write(server, sync, t
         next(each for each in broken.parameters() if each.requires_grad)[0, 0] = torch.nan
     with pytest.raises(UsageError, match="NaN"):
         sync.send(broken)
-    with VLLMSync(server.url, lora="adapter") as strict, pytest.raises(UsageError, match=r"alone: .*Dora"):
+    with (
+        VLLMSync(server.url, address=server.address, lora="adapter") as strict,
+        pytest.raises(UsageError, match=r"alone: .*Dora"),
+    ):
         strict.send(adapted(server.model, use_dora=True))
     assert not server.paused
     assert gap(server, ADAPTER, held) < EQUAL
@@ -192,7 +196,7 @@ def test_what_an_earlier_run_did_to_the_base_is_put_right(server, sync, earlier)
     model = adapted(server.model)
     assert ("model.norm.weight" in sync.send(model).repaired) == (earlier == "full")
     assert sync.model_name == ADAPTER
-    assert max(gap(server, ADAPTER, model), gap(server, server.model, models.load(server.model))) < EQUAL
+    assert max(gap(server, ADAPTER, model), gap(server, BASE, models.load(server.model))) < EQUAL
 
 
 @pytest.mark.usefixtures("base_put_back")
@@ -236,7 +240,7 @@ def test_a_saved_adapter_is_pushed_alone_and_verified_in_its_slot_or_out_of_it(s
     model = adapted(server.model)
     model.save_pretrained(tmp_path / "pushed")
     assert f'ask for the model "{ADAPTER}"' in crosscard("push", tmp_path / "pushed").out
-    assert gap(server, ADAPTER, model) < EQUAL < APART < gap(server, server.model, model)
+    assert gap(server, ADAPTER, model) < EQUAL < APART < gap(server, BASE, model)
     assert json.loads(crosscard("status", "--json").out).items() >= {"route": "adapter", "adapter": ADAPTER}.items()
     model.get_base_model().model.layers[1].mlp.down_proj.lora_A["default"].weight.data[0, -1] += 1
     model.save_pretrained(tmp_path / "changed")
@@ -312,7 +316,6 @@ def test_a_sharded_model(server):
 def test_grpo_samples_from_the_trainers_policy_in_both_modes_and_not_from_a_stale_or_wrong_adapter(server, tmp_path):
     run(server, "-m", "tests.lora.grpo", "any", server.model, str(tmp_path), "--without-vllm")
     logs = json.loads((tmp_path / "logs.json").read_text())
-    assert (logs.pop("auto"), logs.pop("merge")) == (ADAPTER, server.model)
     gaps = {name: [each[DIFFERENCE] for each in steps] for name, steps in logs.items()}
     print(gaps)
     for mode in "auto", "merge":

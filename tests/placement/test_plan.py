@@ -52,7 +52,7 @@ def test_the_whole_default_plan():
     result = planned()
     assert (result.layout, result.transport, result.folder, result.notes) == ("mask", "shm", "/tmp/private", ())
     server, trainer = result.roles["server"], result.roles["trainer"]
-    assert server.env == {MASK: "1", "VLLM_SERVER_DEV_MODE": "1", "CROSSCARD_ADDRESS": "/tmp/private/sync"}
+    assert server.env == {MASK: "1", "CROSSCARD_ADDRESS": "/tmp/private/sync"}
     assert server.command == (
         *("vllm", "serve", "M", "--host", "127.0.0.1", "--weight-transfer-config", BACKEND),
         *("--logprobs-mode", "processed_logprobs", "--max-logprobs", "-1", "--enable-scale-out"),
@@ -126,8 +126,16 @@ def test_a_server_alone_gets_no_sync_unless_asked():
     assert (result.roles["server"].env, result.folder) == ({MASK: "0"}, None)
     assert added(trainer=None) == "--host 127.0.0.1"
     asked = planned(trainer=None, sync=True)
-    assert asked.roles["server"].env["VLLM_SERVER_DEV_MODE"] == "1"
+    assert "--weight-transfer-config" in asked.roles["server"].command
     assert "start the trainer with CROSSCARD_ADDRESS=/tmp/private/sync" in asked.notes
+
+
+@pytest.mark.parametrize(
+    ("flags", "opened"),
+    [("", False), ("--enable-sleep-mode", True), ("""--weight-transfer-config '{"backend": "ipc"}'""", True)],
+)
+def test_development_mode_is_on_only_where_a_flag_needs_its_routes(flags, opened):
+    assert ("VLLM_SERVER_DEV_MODE" in planned(f"{SERVE} {flags}").roles["server"].env) == opened
 
 
 def test_a_trainer_alone_keeps_the_users_address():
@@ -225,7 +233,8 @@ def test_a_role_on_the_integrated_gpu_is_warned_of(indices, asked, advice):
 def test_the_trainer_is_told_the_url(flags, url, warns):
     result = planned(f"{SERVE} {flags}")
     assert result.roles["trainer"].env["CROSSCARD_SERVER_URL"] == url
-    assert any("anyone who can reach" in note for note in result.notes) == warns
+    for more, open_to_all in ("", False), ("--enable-sleep-mode", warns), ("--enable-sleep-mode --api-key k", False):
+        assert any("anyone who can reach" in note for note in planned(f"{SERVE} {flags} {more}").notes) == open_to_all
 
 
 def test_replicas_get_cards_and_ports_of_their_own():
@@ -248,7 +257,7 @@ def test_the_users_environment_cannot_shut_out_the_plugin_or_the_server():
 def test_an_unknown_server_gets_variables_but_no_flags():
     server = planned("A=1 ./serve.sh --port 9000", device="cpu").roles["server"]
     assert (server.command, server.endpoint.url) == (("./serve.sh", "--port", "9000"), "http://127.0.0.1:9000")
-    assert server.env.keys() == {"A", "VLLM_SERVER_DEV_MODE", "CROSSCARD_ADDRESS"}
+    assert server.env.keys() == {"A", "CROSSCARD_ADDRESS"}
 
 
 INDEX = {"layout": Layout.INDEX}

@@ -14,7 +14,7 @@ import typer
 import crosscard
 from crosscard.cli import app
 from crosscard.explain.catalogue import CATALOGUE
-from crosscard.integrations import patching
+from tests.integrations.rows import every_patch
 
 PACKAGE = Path(crosscard.__file__).parent
 ROOT = Path(__file__).parents[2]
@@ -78,7 +78,7 @@ CHECKS = {
     "command": lambda place: place.split()[1] in typer.main.get_command(app).commands,
     "flag": has_flag,
     "finding": lambda name: name in CATALOGUE,
-    "patch": lambda name: name in patching.PATCHES,
+    "patch": lambda name: name in every_patch(),
 } | dict.fromkeys(("value", "metric", "json", "env"), ends_in_a_word)
 
 

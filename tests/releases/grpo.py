@@ -1,10 +1,15 @@
-"""Three steps of GRPO, in terms that every supported TRL shares. Run as `lora|full MODEL FOLDER [--without-vllm]`."""
+"""Three steps of GRPO, in terms that every supported TRL shares.
+
+Run as `lora|full|overlap MODEL FOLDER [--without-vllm]`.
+"""
 
 import json
 from pathlib import Path
 
+import crosscard
 from tests.vllm.trl_trainers import folder, grpo, name
 
+crosscard.enable_trl(overlap=name == "overlap")
 options = {}
 if name == "lora":
     from peft import LoraConfig

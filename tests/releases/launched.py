@@ -11,7 +11,7 @@ class Launched(Served):
     def __init__(self, model, folder, *flags):
         # The probe rides on the worker's class, which leaves the one extension slot to `run`.
         flags = (*flags, "--worker-cls", f"{__name__}.ProbedWorker")
-        variables = {"CROSSCARD_ALLOW_WORKER_RPC": "1", "VLLM_SERVER_DEV_MODE": None}
+        variables = {"CROSSCARD_ALLOW_WORKER_RPC": "1"}
         super().__init__(model, folder, *flags, address=folder / "sync", **variables)
         run = [sys.executable, "-m", "crosscard", "run", "--device", "cpu", "--sync"]
         self._command = [*run, "--server", shlex.join(self._command)]

@@ -47,6 +47,22 @@ def test_it_generates_from_the_new_weights_alone(server, sync):
     assert server.generate(prompt, 2) == after != before
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_each_route_names_the_version_of_its_tokens(server, sync, stream):
+    if server.get("/version")["version"].startswith("0.14."):
+        pytest.skip("needs vLLM 0.21 or later")
+    number, asked = sync.send(models.load(server.model)).version, {"max_tokens": 5, "ignore_eos": True, "n": 2}
+    bodies = {
+        "/v1/completions": {"prompt": TOKENS, **asked},
+        "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello"}], **asked},
+        "/inference/v1/generate": {"token_ids": TOKENS, "sampling_params": asked | {"output_kind": 1 if stream else 2}},
+    }
+    for path, body in bodies.items():
+        replies = server.complete(body | {"stream": stream, "return_weight_versions": True}, path=path)
+        ended = [choice for reply in replies for choice in reply["choices"] if choice.get("finish_reason")]
+        assert [each["weight_versions"] for each in ended] == [[{"version": str(number), "start": 0, "end": 5}]] * 2
+
+
 def test_half_a_version_keeps_it_paused(server, sync, monkeypatch):
     monkeypatch.setenv("CROSSCARD_STAGE_MB", "0")  # or the broken version would never leave the staging area
     weights = models.load(server.model).state_dict()

@@ -33,7 +33,7 @@ def server(tmp_path_factory):
 @pytest.mark.parametrize(
     ("trainer", "trl"),
     # An adapter needs the base as it was loaded, which full training changes.
-    [("lora", ""), *(("full", folder) for folder in OTHERS)],
+    [("lora", ""), *(("full", folder) for folder in OTHERS), *(("overlap", folder) for folder in OTHERS)],
     ids=lambda text: os.path.basename(text),
 )
 def test_the_server_samples_from_the_trainers_policy(server, tmp_path, trainer, trl):
@@ -46,8 +46,9 @@ def test_the_server_samples_from_the_trainers_policy(server, tmp_path, trainer, 
     assert ended.returncode == 0, ended.stderr[-6000:]
 
     steps = [step for step in json.loads((tmp_path / "logs.json").read_text()) if "loss" in step]
-    assert [step[DIFFERENCE] < 1e-3 for step in steps] == [True] * 3
+    lags = [step.get("crosscard/lag", 0) for step in steps]
+    assert lags == ([0, 1, 1] if trainer == "overlap" else [0, 0, 0])
+    assert [step[DIFFERENCE] < 1e-3 for step in steps] == [not lag for lag in lags]
     expected = models.logprobs(models.load(tmp_path / "trained"), TOKENS)
     assert (expected - models.logprobs(models.load(server.model), TOKENS)).abs().max() > 1e-2
-    name = "crosscard-adapter" if trainer == "lora" and takes_adapters() else server.model
-    assert (expected - scores(server, name, TOKENS)).abs().max() < 1e-3
+    assert (expected - scores(server, server.model, TOKENS)).abs().max() < 1e-3

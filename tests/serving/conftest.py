@@ -15,7 +15,7 @@ def serve(tmp_path, monkeypatch):
 
         def serve(model, **options):
             server = toy.Server(model)
-            stack.callback(server.receiver.close)
+            stack.callback(server.kill)
             return server, stack.enter_context(toy.Sync(server, **options))
 
         yield serve

@@ -1,18 +1,21 @@
-"""A server that is not vLLM, with its one worker in this process."""
+"""A server that is not vLLM, with its agent and its one worker in this process."""
 
+import asyncio
 import contextlib
+import logging
 import socket
 import threading
 
 import msgspec
 import torch
 
-from crosscard import PeerLostError
+from crosscard import DeadlineError, PeerLostError
+from crosscard.link.waiting import in_background
 from crosscard.model.target import ModelTarget
-from crosscard.protocol import reported_error
-from crosscard.server.worker import WorkerReceiver
-from crosscard.trainer.client import ServerSync
-from crosscard.trainer.steps import CommitInSteps
+from crosscard.server import engine, gate
+from crosscard.server.agent import Agent
+from crosscard.server.worker import Worker
+from crosscard.trainer import server, sync
 
 NAMES = [f"w{number}" for number in range(12)]  # more than the ring has slots
 
@@ -41,31 +44,89 @@ class Model(torch.nn.ParameterDict):
         return torch.no_grad()
 
 
-class Server(CommitInSteps):
-    """A `ServerControl`. `before` holds what to do ahead of a request, by its name."""
+class Engine(engine.Engine):
+    """One start of a server. `before` holds what to do ahead of a step, by its name, and `calls` those taken."""
 
-    workers = 1
-    fallback = None
-    commits_by_socket = False
+    def __init__(self, worker):
+        self.worker, self.agent = worker, Agent(self, logging.getLogger("server"))
+        self.calls, self.before, self.paused, self.label, self.draining = [], {}, False, engine.NO_VERSION, None
+        self.down, self.thawed, self._turn = False, threading.Event(), threading.RLock()
+        self.thawed.set()
+        self.agent.attend("unused.sock")
 
-    def __init__(self, url):
-        super().__init__(self)
-        self.url, self.status, self.calls = url, self, []
+    def step(self, name):
+        self.calls.append(name)
+        self.before.get(name, lambda: None)()
+        if not self.thawed.wait(60) or self.down:
+            raise PeerLostError("The engine is down.")
+
+    def run(self, work):
+        with self._turn:
+            return work()
+
+    def is_paused(self):
+        return self.paused
+
+    def pause(self, mode):
+        self.step("pause")
+        self.paused = True
+        return self.draining
+
+    def clear_caches(self, mode):
+        self.step("clear_caches")
+        return True
+
+    def call_workers(self, call):
+        self.step(msgspec.msgpack.decode(call)["type"])
+        return [self.worker.answer(call)]
+
+    def publish(self, label):
+        self.label = label
+
+    def resume(self):
+        self.step("resume")
+        self.paused = False
+
+
+class FrontEnd(gate.FrontEnd):
+    def __init__(self, server):
+        self._server = server
+
+    async def ask_agents(self, call):
+        return self._server.engine.agent.answer(call)
+
+    def describe(self, status):
+        return msgspec.structs.replace(status, model_name=self._server.url, context=128)
+
+    async def generate(self, call):
+        return self._server.generate(call)
+
+
+class Server(server.Server):
+    def __init__(self, url, timeout=60):
+        super().__init__(url, timeout)
+        self.front_end = FrontEnd(self)
         self._start()
+
+    def __getattr__(self, name):
+        if "engine" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self.engine, name)
 
     def holds(self, number):
         return all(torch.equal(self.model[name], tensor) for name, tensor in version(number).items())
 
     def kill(self):
-        self._down = True
-        self._thawed.set()
+        self.engine.down = True
+        self.thawed.set()
         with contextlib.suppress(AttributeError, OSError):  # with no last words
-            self.receiver._receiver._connection.channel.socket.shutdown(socket.SHUT_RDWR)
-        self.receiver.close()
+            self.worker._receiver._connection.channel.socket.shutdown(socket.SHUT_RDWR)
+        self.agent.close()
+        self.worker.close()
 
     def freeze(self):
-        self._thawed.clear()
-        self.receiver._stager.close()
+        self.thawed.clear()
+        self.worker._stager.close()
 
     def restart(self):
         self.kill()
@@ -74,60 +135,20 @@ class Server(CommitInSteps):
     def refuse(self):
         raise PeerLostError(f"{self.url} is down")
 
-    def wait_until_healthy(self, seconds):
-        self._request("health")
-
-    def probe(self):
-        self._request("probe")
-
-    def inspect(self, pause):
-        self._request("inspect")
-
-    def prepare(self, request, timeout):
-        self._request("prepare", lambda: self.receiver.prepare(msgspec.structs.asdict(request)))
-
-    def is_paused(self):
-        self._request("is_paused")
-        return self.paused
-
-    def is_fit_to_run(self):
-        return not self.receiver.unfit
-
-    def pause(self, mode):
-        self._request("pause")
-        self.paused = True
-
-    def clear_caches(self):
-        self._request("clear_caches")
-
-    def update(self, timeout):
-        self._request("update", self.receiver.receive)
-        return [self]
-
-    def is_resumable(self):
-        self.calls.append("is_resumable")
-        return True
-
-    def resume(self, timeout=None):
-        self._request("resume")
-        self.paused = self.receiver.unfit
-
     def _start(self):
-        self.model, self.before, self.paused = Model(), {}, False
-        self.receiver = WorkerReceiver(ModelTarget(self.model, torch.device("cpu"), self.model), "unused.sock")
-        self._down, self._thawed = False, threading.Event()
-        self._thawed.set()
+        self.model = Model()
+        self.engine = Engine(Worker(ModelTarget(self.model, torch.device("cpu"), self.model)))
 
-    def _request(self, name, action=None):
-        receiver = self.receiver
-        self.calls.append(name)
-        self.before.get(name, lambda: None)()
-        if not self._thawed.wait(60) or self._down or receiver is not self.receiver:
+    def _request(self, call, timeout):
+        if self.down:
             self.refuse()
-        if action and (error := receiver.attempt(action)):
-            raise reported_error(self.url, *error)
+        answering = self.front_end.answer(msgspec.to_builtins(call))
+        try:
+            return msgspec.to_builtins(in_background(lambda: asyncio.run(answering)).result(timeout))
+        except TimeoutError:
+            raise DeadlineError(f"{self.url} did not answer") from None
 
 
-class Sync(ServerSync):
-    def _control(self, url, timeout):
-        return Server(url)
+class Sync(sync.Sync):
+    def _server(self, url, timeout, api_key):
+        return Server(url, timeout)

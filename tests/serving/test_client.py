@@ -1,16 +1,17 @@
-"""Syncs into servers that are not vLLM, built from `serving` alone."""
+"""Syncs into servers that are not vLLM, built from `server` and `trainer` alone."""
 
 import threading
+from concurrent.futures import Future
 
 import pytest
 import torch
 
 from crosscard import DeadlineError, MismatchError, PeerLostError, UsageError
-from crosscard.protocol import Connect
+from crosscard.link.waiting import in_background
+from crosscard.protocol import Commit, Dial, Prepare, Version
 from crosscard.sync.device import Device
 from crosscard.sync.sender.handle import Handle
 from crosscard.sync.weights import manifest_of
-from crosscard.trainer.calls import in_background
 from tests.serving.servers import Server, Sync, version
 from tests.waiting import wait_until
 
@@ -18,7 +19,8 @@ from tests.waiting import wait_until
 @pytest.fixture(scope="module", autouse=True)
 def traced_once():
     """The first trace in a process imports much of torch, which would outlast the short timeouts here."""
-    Server("any").receiver.target.accept(manifest_of(version(0)))
+    (server := Server("any")).worker.target.accept(manifest_of(version(0)))
+    server.kill()
 
 
 @pytest.fixture
@@ -28,12 +30,12 @@ def connect(tmp_path, monkeypatch):
 
     def connect(urls="one, two", **options):
         made.append(Sync(urls, delta=True, **options))
-        return made[-1], made[-1]._servers
+        return made[-1], made[-1].servers
 
     yield connect
     for sync in made:
         sync.close()
-        for server in sync._servers:
+        for server in sync.servers:
             server.kill()
 
 
@@ -56,7 +58,7 @@ def test_every_server_is_paused_written_and_resumed(connect):
     assert (report.mode, report.verified, report.staged, report.unstaged_reason) == ("delta", "weights", True, None)
     for server in servers:
         assert server.holds(1)
-        assert server.calls[-6:] == ["is_paused", "pause", "clear_caches", "update", "is_resumable", "resume"]
+        assert server.calls[-4:] == ["pause", "clear_caches", "Commit", "resume"]
 
 
 def test_a_wrong_shape_is_refused_before_any_pause(connect):
@@ -146,7 +148,7 @@ def test_versions_are_the_callers_and_must_grow(connect):
     for wrong in (120, 3, -1, 121.0, "121", True):
         with pytest.raises(UsageError, match="from 121 up"):
             sync.send(version(1), version=wrong)
-    assert [server.receiver.version for server in servers] == [120, 120]
+    assert [server.label for server in servers] == ["120", "120"]
     report = sync.send(version(1))
     assert (report.version, report.mode) == (121, "delta")
 
@@ -180,7 +182,7 @@ def test_an_error_that_nobody_asked_for_comes_from_the_next_call_once(connect, n
     with pytest.raises(PeerLostError, match="one is down"):
         getattr(sync, next_call)(*[version(2)][: next_call != "close"])
     assert server.holds(0)
-    assert not server.paused
+    wait_until(lambda: not server.paused)
     server.before.clear()
     sync.send(version(2))
     assert server.holds(2)
@@ -216,7 +218,7 @@ def test_by_default_one_lost_server_fails_the_sync_for_all(connect):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
-@pytest.mark.parametrize("moment", ["before", "staging", "pause", "update", "resume"])
+@pytest.mark.parametrize("moment", ["before", "staging", "pause", "Commit", "resume"])
 def test_with_min_servers_the_others_commit_and_the_lost_one_catches_up(connect, fault, moment):
     sync, (one, two, three) = connect("one, two, three", min_servers=2, timeout=1.5)
     sync.send(version(0))
@@ -234,24 +236,22 @@ def test_with_min_servers_the_others_commit_and_the_lost_one_catches_up(connect,
     assert all(server.holds(2) and not server.paused for server in (one, two, three))
 
 
-def test_a_server_that_acts_late_on_a_request_to_connect_is_not_kept_waiting(connect):
-    sync, (one, two, three) = connect("one, two, three", min_servers=2)
-    three.before["probe"] = three.refuse
+def test_a_worker_that_acts_late_on_a_request_to_connect_is_not_kept_waiting(connect, tmp_path):
+    sync, _ = connect()
     sync.send(version(0))
-    late = in_background(lambda: three.prepare(Connect("2", stage=True), 60))
-    wait_until(lambda: three.receiver._receiver and three.receiver._receiver._connection)
-    report = sync.send(version(1))
-    assert (report.mode, list(report.left_out)) == ("delta", ["http://three"])
-    assert isinstance(late.exception(20), PeerLostError)
-    three.before.clear()
-    assert sync.send(version(2)).caught_up == ("http://three",)
-    assert all(server.holds(2) for server in (one, two, three))
+    late = Server("late")
+    try:
+        with pytest.raises(PeerLostError):
+            in_background(lambda: late.worker.connect(Dial(Prepare("old"), str(tmp_path / "sync"), None))).result(20)
+    finally:
+        late.kill()
+    assert sync.send(version(1)).mode == "delta"
 
 
 def test_with_min_servers_one_that_was_never_up_is_named_and_too_few_is_an_error(connect):
     sync, (one, two, three) = connect("one, two, three", min_servers=2, timeout=1.5)
     three.kill()
-    assert sync.send(version(0)).left_out == {"http://three": "http://three is down"}
+    assert sync.send(version(0)).left_out == {"http://three": str(PeerLostError("http://three is down"))}
     two.kill()
     with pytest.raises(PeerLostError, match="Only 1 of min_servers=2"):
         sync.send(version(1))
@@ -264,27 +264,23 @@ def test_a_bad_min_servers_is_refused(connect, minimum):
         connect(min_servers=minimum)[0].send(version(0))
 
 
-def test_a_pause_that_is_still_on_its_way_when_the_sync_fails_is_undone(connect):
+def test_a_pause_that_is_still_draining_when_the_sync_fails_is_undone(connect):
     sync, (one, two) = connect()
     sync.send(version(0))
-    overtaken, landed, pause = threading.Event(), threading.Event(), one.pause
-
-    def slow_pause(mode):
-        two.kill()
-        overtaken.wait(0.2)
-        pause(mode)
-        landed.set()
-
-    def resume(timeout):
-        one.paused = False
-        overtaken.set()
-
-    one.pause, one.resume = slow_pause, resume
+    one.engine.draining, one.before["pause"] = Future(), two.kill
     with pytest.raises(PeerLostError) as failure:
         sync.send(version(1))
-    assert landed.wait(20)
     assert not failure.value.weights_touched
-    assert not one.paused
+    wait_until(lambda: one.calls[-2:] == ["pause", "resume"])
+    assert one.holds(0)
+
+
+def test_a_drain_past_its_deadline_is_undone_even_if_the_trainer_is_frozen(connect):
+    sync, (server,) = connect("one")
+    sync.send(version(0))
+    server.engine.draining = Future()
+    answer = server.agent.answer(Commit(Version("run", 2), "wait", 0.05))
+    assert (answer.error[0], server.paused, server.label) == ("DeadlineError", False, "1")
 
 
 def test_a_sync_that_was_interrupted_between_its_halves_does_not_cost_the_next_its_servers(connect, monkeypatch):
@@ -307,7 +303,7 @@ def test_a_version_that_a_server_runs_is_not_numbered_again_after_a_failure(conn
     two.before["resume"] = two.refuse
     with pytest.raises(PeerLostError):
         sync.send(version(1))
-    assert one.receiver.version == 2
+    assert one.label == "2"
     two.before.clear()
     assert sync.send(version(2)).version == 3
 

@@ -21,7 +21,7 @@ def test_it_catches_up_from_the_kept_adapter_after_the_trainer_has_moved_on(conn
     weights.step(every=1)
     report = handle.result(30)
     assert (report.mode, report.caught_up, report.repaired) == ("delta", ("http://two",), ())
-    for server in sync._servers:
+    for server in sync.servers:
         assert_same(expected, dict(server.model))
 
 
@@ -32,10 +32,10 @@ def fill(model, parameters):
 def test_a_part_of_a_snapshot_cannot_catch_it_up_so_all_get_a_dense_version(connect, monkeypatch):  # noqa: F811
     monkeypatch.setattr(SnapshotPolicy, "_spare", lambda self: (8 * len(NAMES) * BLOCK, 0))
     sync, _ = connect("one")
-    sync._make_sender.keywords["delta"] = "auto"
+    sync._options["delta"] = "auto"
     assert [sync.send(version(number)).mode for number in range(2)] == ["dense", "delta"]
     sync.add_server("two")
     report = sync.send(version(2))
     assert (report.mode, report.caught_up) == ("dense", ())
-    assert all(server.holds(2) for server in sync._servers)
+    assert all(server.holds(2) for server in sync.servers)
     assert sync.send(version(3)).mode == "delta"

@@ -44,8 +44,7 @@ def test_by_default_a_wrong_policy_stops_the_run_and_the_server_until_a_sync_is_
     with pytest.raises(MismatchError, match=r"does not run the trainer's policy.*stays paused") as failure:
         sync.send(off_policy())
     assert failure.value.weights_touched
-    server.resume()
-    assert server.paused
+    assert server.paused and not server.agent.may_resume(awake=True)
     sync.send(Toy())
     assert not server.paused
 
@@ -105,7 +104,7 @@ def test_nothing_is_scored_without_a_check_or_a_module_or_while_paused(serve):
     sync.close()
     other, sync = serve(Toy(), check="raise")
     sync.send(off_policy().state_dict())
-    other.is_paused = lambda: True
+    other.engine.is_paused = lambda: True
     sync.close()
     sync.send(off_policy())
     with pytest.raises(UsageError, match="paused"):

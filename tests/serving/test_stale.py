@@ -98,6 +98,23 @@ def test_a_copy_is_renewed_under_the_fallback_and_other_state_is_kept(serve):
     assert server.model.mix.workspace is workspace
 
 
+def test_an_adapter_of_a_weights_size_is_not_taken_for_its_copy(serve):
+    class Manager:
+        def add_adapter(self, tensor):
+            self.held = tensor
+
+    served = Toy()
+    served.norm.lora_manager = manager = Manager()
+    _, sync = serve(served, check=None)
+    model = Toy()
+    sync.send(model)
+    with torch.inference_mode():
+        manager.add_adapter(adapter := torch.zeros_like(served.norm.weight))
+    step(model)
+    sync.send(model)
+    assert manager.held is adapter
+
+
 def test_under_graphs_a_copy_is_refused_before_any_write(serve):
     server, sync = serve(Toy(norm=Attribute), check=None)
     server.target.has_graphs, model = True, Toy()

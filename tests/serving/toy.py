@@ -1,7 +1,6 @@
 """A language model in plain torch, and a server of it in this process. All between the two is real."""
 
 import random
-import threading
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -12,8 +11,8 @@ from crosscard.model.target import ModelTarget
 from crosscard.policy.served import ServedModel
 from crosscard.policy.settings import settings_of
 from crosscard.protocol import Decoded
-from crosscard.server.worker import WorkerReceiver
-from crosscard.trainer.client import ServerSync
+from crosscard.server.worker import Worker
+from crosscard.trainer import sync
 from tests.serving import servers
 
 TOKENS = list(range(20, 40))
@@ -93,22 +92,28 @@ def scores(model, tokens=TOKENS):
     return found
 
 
+class DescribingWorker(Worker):
+    def _describe(self):
+        target, model = self.target, self.target._model
+        noise = torch.finfo(next(model.parameters()).dtype).eps / 2
+        return ServedModel(
+            settings_of(model.config), noise, target.ties_output_layer(), target.ties, target.spare, target.buffers
+        )
+
+
 class Server(servers.Server):
     """Also its model's `Loader`."""
 
     obstacle = None
     holds_last_shard = True
-    context, decoding_error = 128, 0.0
+    decoding_error = 0.0
 
     def __init__(self, model):
-        super().__init__("toy")
         self.model, self.target = model, ModelTarget(model, torch.device("cpu"), self)
-        self.receiver = WorkerReceiver(self.target, "unused.sock")
-        self._busy = threading.Lock()
+        super().__init__("toy")
 
-    def _request(self, name, action=None):
-        with self._busy if action else nullcontext():  # a worker takes one call at a time
-            super()._request(name, action)
+    def _start(self):
+        self.engine = servers.Engine(DescribingWorker(self.target))
 
     def as_created(self):
         return nullcontext()
@@ -116,36 +121,22 @@ class Server(servers.Server):
     def reload(self, tensors):
         self.model.load_weights(tensors)
 
-    def prepare(self, request, timeout):
-        super().prepare(request, timeout)
-        noise, target = torch.finfo(next(self.model.parameters()).dtype).eps / 2, self.target
-        return ServedModel(
-            settings_of(self.model.config), noise, target.ties_output_layer(), target.ties, target.spare, target.buffers
-        )
-
-    def policy_name(self):
-        return None
-
-    def score(self, tokens, adapter):
-        self._request("score")
-        return scores(self.model, tokens).tolist()
-
-    def decode(self, prompt, count, adapter, seed):
-        tokens = random.Random(seed).choices(range(64), k=count)
-        return Decoded(tokens, (self.decoding_error + scores(self.model, [*prompt, *tokens])[-count:]).tolist())
-
-    def halt(self, why):
-        self.receiver.condemn(why)
-        self.pause("abort")
+    def generate(self, call):
+        if not call.count:
+            self.step("score")
+            return Decoded(call.prompt[1:], scores(self.model, call.prompt).tolist())
+        tokens = random.Random(call.seed).choices(range(64), k=call.count)
+        found = scores(self.model, [*call.prompt, *tokens])[-call.count :]
+        return Decoded(tokens, (self.decoding_error + found).tolist())
 
     def runs(self, model):
         return torch.allclose(scores(self.model), scores(model), atol=1e-5)
 
 
-class Sync(ServerSync):
+class Sync(sync.Sync):
     def __init__(self, server, **options):
-        self._server = server
+        self._toy = server
         super().__init__("toy", delta=True, **options)
 
-    def _control(self, url, timeout):
-        return self._server
+    def _server(self, url, timeout, api_key):
+        return self._toy

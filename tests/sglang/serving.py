@@ -14,7 +14,7 @@ import psutil
 from tests.ports import free_port
 from tests.vllm import serving
 
-FLAGS = ("--skip-tokenizer-init", "--dtype", "bfloat16", "--context-length", "256", "--max-total-tokens", "2048")
+FLAGS = ("--dtype", "bfloat16", "--context-length", "256", "--max-total-tokens", "2048")
 FLAGS += ("--max-running-requests", "8", "--sleep-on-idle")
 ADMIN_KEY, KEY = "an-admin-key-for-tests", "a-key-for-tests"
 
@@ -55,13 +55,20 @@ class Routes:
         """Of each rank's tensors, by SGLang's own checker."""
         return [rank["checksums"] for rank in self.admin("/weights_checker", {"action": "checksum"})["ranks"]]
 
-    def complete(self, tokens, length):
+    def complete(self, body, headers=None):
+        headers = (headers or {}) | {"Authorization": f"Bearer {self._key}"}
+        return serving.events(f"{self.url}/v1/completions", {"model": "default"} | body, headers)
+
+    def spoil(self):
+        self.admin("/weights_checker", {"action": "reset_tensors"})
+
+    def facts(self, tokens, length):
         sampling = {"max_new_tokens": length, "temperature": 0, "ignore_eos": True}
         body = {"input_ids": tokens, "sampling_params": sampling, "return_logprob": True}
         return self.user("/generate", body)["meta_info"]
 
     def generate(self, tokens, length):
-        return tuple(score for score, *_ in self.complete(tokens, length)["output_token_logprobs"])
+        return tuple(score for score, *_ in self.facts(tokens, length)["output_token_logprobs"])
 
     @property
     def running(self):

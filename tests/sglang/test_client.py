@@ -7,13 +7,13 @@ import threading
 import pytest
 
 from crosscard import PeerLostError, ProtocolError, SGLangSync, UsageError
-from crosscard.integrations.sglang.control import CONTROL_VERSION
+from crosscard.link.messages import PROTOCOL
 
 NO_SESSION = "plugin_weight_update must run between begin_weight_update() and end_weight_update()"
 
 
-def ours(**fields):
-    return {"success": True, "message": json.dumps({"control_version": CONTROL_VERSION} | fields)}
+def ours(error=None, **status):
+    return {"success": True, "message": json.dumps({"status": {"protocol": PROTOCOL} | status, "error": error})}
 
 
 @pytest.mark.parametrize(
@@ -22,10 +22,10 @@ def ours(**fields):
         (403, {"error": "This endpoint requires admin API key"}, UsageError, "has no admin key.*SGLANG_ADMIN_API_KEY"),
         (400, {"success": False, "message": NO_SESSION}, UsageError, "has not loaded crosscard's plugin"),
         (404, {"detail": "Not Found"}, UsageError, "SGLang 1.0.1 or later"),
-        (200, ["another", "product"], ProtocolError, "Check that it is SGLang"),
-        (200, ours(control_version=0), ProtocolError, "version 0 of crosscard's control protocol"),
+        (200, ["another", "product"], ProtocolError, "did not answer as crosscard"),
+        (200, ours(protocol=0), ProtocolError, "version 0 of crosscard's protocol"),
         (200, ours(starting=True), PeerLostError, "still warming up"),
-        (200, ours(workers=[{}, {"error": ["UsageError", "it is quantised"]}]), UsageError, "it is quantised"),
+        (200, ours(error=["UsageError", "it is quantised"]), UsageError, "it is quantised"),
     ],
 )
 def test_the_error_names_the_cause(status, body, error, message):

@@ -14,16 +14,21 @@ from tests.vllm import models
 pytestmark = [pytest.mark.sglang, pytest.mark.timeout(900)]
 # The trainer repeats these steps, and so both run on one thread.
 TRAIN = """
-import sys
+import sys, transformers
 from tests.sglang.trainer import models, ten_steps
 model = models.load(sys.argv[1])
 list(ten_steps(model))
 model.save_pretrained(sys.argv[2])
+transformers.AutoTokenizer.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[2])
 """
 
 
 def test_ten_deltas_equal_a_fresh_start(tmp_path):
-    first, last, env = models.save_tiny("moe", tmp_path / "first"), str(tmp_path / "last"), environment(tmp_path)
+    first, last, env = (
+        models.save_tiny("moe", tmp_path / "first", words=True),
+        str(tmp_path / "last"),
+        environment(tmp_path),
+    )
     subprocess.run([sys.executable, "-c", TRAIN, first, last], env=env, check=True, timeout=300)
     sglang = str(Path(sys.executable).with_name("sglang"))
     server = shlex.join([sglang, "serve", last, *FLAGS, "--port", str(free_port()), "--api-key", KEY])

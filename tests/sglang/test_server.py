@@ -24,7 +24,7 @@ LONG = 100
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sglang")
-    path = models.save_tiny("qwen", folder / "model")
+    path = models.save_tiny("qwen", folder / "model", words=True)
     with Served(path, folder, "--tp-size", "2", SGLANG_CPU_OMP_THREADS_BIND="0|1") as server:
         yield server
 
@@ -55,12 +55,12 @@ def test_only_the_admin_key_syncs_and_no_log_shows_it(server, connect, weights, 
     assert ADMIN_KEY not in server.log
 
 
-def test_a_sync_is_one_request_and_other_handlers_are_sglangs_own(server, connect, weights):
+def test_a_sync_takes_no_request_and_other_handlers_are_sglangs_own(server, connect, weights):
     with connect() as sync:
         sync.send(weights)
         seen = len(server.log)
         sync.send(weights)
-        assert server.log[seen:].count('HTTP/1.1"') == 1
+        assert server.log[seen:].count('HTTP/1.1"') == 0
     with pytest.raises(urllib.error.HTTPError) as refusal:
         server.admin("/plugin_weight_update", {"handler": "another"})
     assert b"must run between begin_weight_update()" in refusal.value.read()
@@ -90,7 +90,7 @@ def test_syncs_under_clients_that_never_stop(server, connect, weights, pause):
 def test_abort_ends_a_running_request(server, connect, weights):
     with connect(pause="abort") as sync, ThreadPoolExecutor(1) as client:
         sync.send(weights)
-        response = client.submit(server.complete, PROMPT, LONG)
+        response = client.submit(server.facts, PROMPT, LONG)
         wait_until(lambda: server.running)
         sync.send(uniform(weights))
         assert response.result()["finish_reason"]["type"] == "abort"

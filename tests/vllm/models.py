@@ -43,15 +43,21 @@ SMOL_SIZES = {
 }
 
 
-def save_tiny(kind, folder, tokenizer=False, **changes):
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+def save_tiny(kind, folder, tokenizer=False, words=False, **changes):
+    """With a real `tokenizer`, or one whose `words` are only the numbers of the 500 tokens."""
+    from tokenizers import Tokenizer
+    from tokenizers.models import BPE
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
     architecture, settings = _ARCHITECTURES[kind]
     settings = _SIZES | settings
     if tokenizer:
-        words = AutoTokenizer.from_pretrained(SMOL)
-        words.save_pretrained(folder)
-        settings["vocab_size"] = len(words)
+        real = AutoTokenizer.from_pretrained(SMOL)
+        real.save_pretrained(folder)
+        settings["vocab_size"] = len(real)
+    if words:
+        numbers = Tokenizer(BPE({f"w{number}": number for number in range(settings["vocab_size"])}, [], unk_token="w0"))
+        PreTrainedTokenizerFast(tokenizer_object=numbers, eos_token="w2").save_pretrained(folder)
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **settings | changes))
     with torch.no_grad():

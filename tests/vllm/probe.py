@@ -2,9 +2,13 @@
 
 import copy
 import sys
+import threading
+from pathlib import Path
 from unittest import mock
 
 import torch
+
+from tests.waiting import wait_until
 
 
 class Probe:
@@ -31,6 +35,16 @@ class Probe:
 
     def flip_bit(self, name):
         _bits(self.get_model().get_parameter(name))[0] ^= 1
+
+    def flip_bit_later(self, name, cue):
+        """Once the file `cue` is there, and so outside any call, as a fault of the memory would come."""
+
+        def flip():
+            wait_until(Path(cue).exists)
+            self.flip_bit(name)
+            Path(f"{cue}.{self.rank}").touch()
+
+        threading.Thread(target=flip, daemon=True).start()
 
     def crosscard_modules(self):
         return [name for name in sys.modules if name.startswith("crosscard.")]

@@ -49,6 +49,17 @@ def environment(**changes):
     return {name: value for name, value in merged.items() if value is not None}
 
 
+def events(url, body, headers):
+    """The reply, as a list, or each event of a stream. For an error, its status."""
+    request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"} | headers)
+    try:
+        with _opener.open(request, timeout=300) as response:
+            lines = [line.removeprefix(b"data: ") for line in response.read().splitlines()]
+    except urllib.error.HTTPError as error:
+        return error.code
+    return [json.loads(line) for line in lines if line.startswith(b"{")]
+
+
 class Served:
     """One server. `address` is its CROSSCARD_ADDRESS, or None to leave that unset."""
 
@@ -113,6 +124,9 @@ class Served:
     def rpc(self, method, *args):
         return self.post("/collective_rpc", {"method": method, "args": args})["results"]
 
+    def status(self):
+        return self.post("/v1/crosscard", {"type": "Inspect"})["status"]
+
     def metric(self, name):
         with _opener.open(f"{self.url}/metrics", timeout=60) as response:
             return sum(float(line.split()[-1]) for line in response if line.startswith(f"vllm:{name}{{".encode()))
@@ -135,6 +149,10 @@ class Served:
         body = {"prompt": tokens, "max_tokens": length, "temperature": 0, "logprobs": 0, "ignore_eos": True}
         body["return_tokens_as_token_ids"] = True  # some servers here have no tokenizer
         return self.post("/v1/completions", body, timeout)["choices"][0]["logprobs"]
+
+    def complete(self, body, headers=None, path="/v1/completions"):
+        key = self._environment.get("VLLM_API_KEY")
+        return events(self.url + path, body, (headers or {}) | ({"Authorization": f"Bearer {key}"} if key else {}))
 
     def _open(self, request, timeout):
         if key := self._environment.get("VLLM_API_KEY"):
@@ -163,7 +181,8 @@ def assert_refuses_to_load_from_elsewhere(server, checkpoint):
         {"method": "update_config", "args": [{"load_config": {"load_format": "dummy"}}]},
         {"method": "execute_method", "args": ["load_model"]},
         {"method": "__setattr__", "args": ["rank", "1"]},
-        {"method": ["crosscard_status"]},
+        {"method": "_crosscard_call", "args": [""]},
+        {"method": ["reload_weights"]},
     ]
     for call in calls:
         with pytest.raises(urllib.error.HTTPError, match="403") as refusal:

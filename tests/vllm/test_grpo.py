@@ -69,7 +69,7 @@ def test_the_quick_start_runs_200_steps_with_no_alarm_and_moves_the_server_as_th
     launch(tmp_path, model, trainer, serving.CARD_FLAGS, flags, OMP_NUM_THREADS="2")
     found = json.loads((tmp_path / "found.json").read_text())
     print(options, found)
-    assert found["name"] == ("crosscard-adapter" if options else model)
+    assert found["adapter"] == bool(options)
     assert found["steps"] == 200 and found["checks"] >= 2
     assert found["server"] == pytest.approx(found["trainer"], rel=0.3)
     assert found["correlation"] > (0.5 if "4bit" in options else 0.9)  # which rests on another base

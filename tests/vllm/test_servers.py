@@ -151,7 +151,7 @@ def test_with_min_servers_a_frozen_server_is_left_out_and_catches_up(servers, pa
                 assert not extended.paused
         finally:
             engine.resume()
-        wait_until(lambda: not pipeline.paused and pipeline.rpc("crosscard_status"))
+        wait_until(lambda: not pipeline.paused and pipeline.status())
         next(steps)
         report = sync.send(model)
     assert (report.mode, report.left_out, report.caught_up) == ("delta", {}, (pipeline.url,))
@@ -203,12 +203,12 @@ def test_a_server_joins_late_and_another_is_restarted(servers, path, tmp_path):
         assert not server.paused
 
 
-def test_every_worker_says_which_patches_applied(servers):
-    for server, backend in zip(servers, ({}, {"backend-calls": "applied"}), strict=True):
-        for status in server.rpc("crosscard_status"):
-            needed = {name: state for name, state in status["patches"].items() if state != "not needed"}
-            names = ["adapter-name", "adapter-slot", "commit", "drain", "loaded", "resume-guard", "rpc-guard", "sleep"]
-            assert needed == dict.fromkeys(names, "applied") | backend
+def test_a_server_says_which_patches_applied(servers):
+    names = ["adapter-name", "adapter-policy", "adapter-slot", "commit", "drain", "loaded", "probe-alone"]
+    names += ["resume-guard", "routes", "rpc-guard", "sleep", "stamp-replies", "stamp-steps"]
+    for server, backend in zip(servers, ([], ["backend-calls"]), strict=True):
+        needed = {name: state for name, state in server.status()["patches"].items() if state != "not needed"}
+        assert needed == dict.fromkeys(names + backend, "applied")
 
 
 def test_a_trainer_at_another_address_is_told_so(servers, path, tmp_path):
@@ -250,11 +250,9 @@ def test_a_server_that_does_not_use_the_plugin_is_unchanged_and_refused(path, fo
         assert server.logprobs(TOKENS).allclose(models.logprobs(models.load(path), TOKENS), atol=1e-3)
 
 
-def test_a_server_without_its_patches_refuses_the_sync_by_their_names(path, folder):
+def test_a_server_without_its_plugin_is_refused(path, folder):
     flags = ("--worker-extension-cls", "tests.vllm.probe.ProbedExtension", "--skip-tokenizer-init")
     with Served(path, folder, *flags, VLLM_PLUGINS="") as server:
-        with VLLMSync(server.url) as sync, pytest.raises(UsageError, match=r"'drain'.*'resume-guard'.*'rpc-guard'"):
+        with VLLMSync(server.url) as sync, pytest.raises(UsageError, match="VLLM_PLUGINS"):
             sync.send(models.load(path))
-        (status,) = server.rpc("crosscard_prepare")  # as a client that reads no `refusal` would go on
-        assert status["error"] == ["UsageError", status["refusal"]]
         assert not server.paused

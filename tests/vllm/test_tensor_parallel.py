@@ -8,7 +8,6 @@ import itertools
 import multiprocessing
 import os
 import random
-import re
 import socket
 import threading
 import time
@@ -107,10 +106,12 @@ def test_log_probabilities_match_the_trainers(server, sync):
     assert gap < 0.25 < 2 < moved  # GPT-2's logits lie near -100, where bf16 steps by 0.5
 
 
-def test_a_bit_flipped_in_the_server_is_repaired(server, sync, saved, outputs):
+def test_a_bit_flipped_in_the_server_is_repaired(server, sync, saved, outputs, tmp_path):
     weights = version(saved, 0)
     sync.send(weights)
-    server.rpc("flip_bit", "transformer.h.3.attn.c_attn.weight")
+    server.rpc("flip_bit_later", "transformer.h.3.attn.c_attn.weight", str(cue := tmp_path / "flip"))
+    cue.touch()
+    wait_until(lambda: len(list(tmp_path.glob("flip.*"))) == 2)
     assert sync.send(weights).repaired == ("transformer.h.3.attn.c_attn.weight",)
     assert server.generate(TOKENS, 4) == outputs[0]
 
@@ -147,8 +148,10 @@ def test_an_http_caller_cannot_choose_where_workers_connect(server, sync, saved,
         local.listen()
         for address in (local.getsockname(), f"tcp://127.0.0.1:{remote.getsockname()[1]}"):
             server.post("/init_weight_transfer_engine", {"init_info": {"address": address}})
-            for status in server.rpc("crosscard_prepare", f'{{"address": "{address}"}}'):
-                assert "CROSSCARD_ADDRESS alone" in status["error"][1]
+            for call in {"type": "Connect"}, {"type": "Dial", "prepare": {}, "token": None}:
+                assert (
+                    "CROSSCARD_ADDRESS alone" in server.post("/v1/crosscard", call | {"address": address})["error"][1]
+                )
         for listener in (local, remote):
             listener.setblocking(False)
             with pytest.raises(BlockingIOError):
@@ -204,19 +207,18 @@ def test_a_trainer_killed_while_staging_leaves_the_server_running_on_its_last_ve
         assert trainer.exitcode == -9
         assert not server.paused
     assert server.generate(TOKENS, 4) == outputs[0]
-    assert not any(status["torn"] for status in server.rpc("crosscard_status"))
+    assert not server.status()["torn"]
 
 
-def test_the_server_shows_the_version_and_commits_it_in_one_request(server, sync, saved, outputs):
+def test_the_server_shows_the_version_and_commits_it_with_no_request(server, sync, saved, outputs):
     sync.send(version(saved, 0), version=7)
     requests = len(server.log)
     report = sync.send_async(version(saved, 1), version=120).result(60)
     assert (report.version, report.mode, report.staged) == (120, "delta", True)
     assert 0 < report.pause_seconds < report.seconds
-    asked = re.findall(r"(\S+) HTTP/1.1", server.log[requests:])
-    assert [route for route in asked if route != "/health"] == ["/collective_rpc"]  # a wait of a second asks /health
+    assert "HTTP/1.1" not in server.log[requests:]
     assert server.get("/weight_info") == {"weight_version": "120"}
-    assert [status["version"] for status in server.rpc("crosscard_status")] == [120, 120]
+    assert server.status()["version"]["number"] == 120
     assert server.generate(TOKENS, 4) == outputs[1]
 
 
@@ -270,12 +272,11 @@ def test_trainers_are_killed_and_frozen_and_the_next_one_carries_on(server, save
             else:
                 trainer.join()
             since = time.monotonic()
-            statuses = server.rpc("crosscard_status")  # answered once the workers have given up on the trainer
+            torn = server.status()["torn"]  # answered once the workers have given up on the trainer
             assert time.monotonic() - since < 5 + (timeout if fault == "freeze" else 0)
             trainer.kill()
             trainer.join()
             assert trainer.exitcode == -9
-            torn = any(status["torn"] for status in statuses)
             assert torn or fault == "timed kill"
             assert server.paused or not torn
         with VLLMSync(server.url, address=server.address) as sync:
@@ -331,7 +332,7 @@ def test_a_frozen_server_fails_the_sync_at_its_deadline(server, saved, outputs, 
         print(f"frozen {part}: {seconds:.2f} s to {error!r}")
         assert isinstance(error, DeadlineError)
         assert seconds < SHORT_TIMEOUT + 2
-        torn = any(status["torn"] for status in server.rpc("crosscard_status"))
+        torn = server.status()["torn"]
         if not error.weights_touched:
             wait_until(lambda: not server.paused)
         assert not torn or (server.paused and error.weights_touched)

@@ -1,4 +1,6 @@
-"""TRL's trainers as people run them, one after another against the same fp32 server, which has an API key."""
+"""TRL's trainers as people run them, one after another against the same fp32 server, with an API key and no
+development mode.
+"""
 
 import json
 import subprocess
@@ -17,7 +19,8 @@ KEY = {"VLLM_API_KEY": "a-key-for-this-test-alone"}
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trl")
     path = models.save_tiny("tied", folder / "model", tokenizer=True)
-    with serving.Served(path, folder, *serving.BACKEND, "--dtype", "float32", address=folder / "sync", **KEY) as server:
+    flags = (*serving.BACKEND, "--dtype", "float32", "--enable-lora")
+    with serving.Served(path, folder, *flags, address=folder / "sync", VLLM_SERVER_DEV_MODE=None, **KEY) as server:
         yield server
 
 
@@ -42,7 +45,7 @@ def run(server, folder, *arguments, **options):
     launch(server, folder, *arguments, **options)
     expected = models.logprobs(models.load(folder / "trained"), TOKENS)
     assert (expected - models.logprobs(models.load(server.model), TOKENS)).abs().max() > 1e-2
-    assert not server.paused
+    assert not server.status()["paused"]
     assert (expected - server.logprobs(TOKENS)).abs().max() < 1e-3
 
 
@@ -77,6 +80,24 @@ def test_online_dpo_sends_each_block_as_one_version(server, tmp_path):
 
 def test_async_grpo_that_ends_between_two_syncs(server, tmp_path):
     train(server, tmp_path, "async_grpo", "--without-vllm", synced=2)
+
+
+def test_async_grpo_sends_its_adapter_alone(server, tmp_path):
+    train(server, tmp_path, "async_lora", "--without-vllm", synced=2)
+    assert server.status()["adapter"]["in_use"]
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_overlap_trains_on_the_same_prompts_one_batch_behind(server, tmp_path, ranks):
+    launch(server, tmp_path, "overlapped", "--without-vllm", ranks=ranks)
+    assert (models.logprobs(models.load(tmp_path / "trained"), TOKENS) - server.logprobs(TOKENS)).abs().max() < 1e-3
+    assert server.metric("num_requests_running") == 0
+
+
+def test_no_route_that_drives_the_server_is_open(server):
+    assert [server.complete({}, path=path) for path in ("/pause", "/collective_rpc")] == [404, 404]
+    for path in "/v1/crosscard", "/server_info", "/pause", "/tokenize":
+        assert serving.events(server.url + path, {"type": "Inspect"}, {}) == 401
 
 
 def test_a_sharded_model_through_the_client_alone(server, tmp_path):

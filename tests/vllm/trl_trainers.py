@@ -3,7 +3,7 @@
 import json
 import sys
 from pathlib import Path
-from unittest import mock
+from unittest import TestCase, mock
 
 if "--without-vllm" in sys.argv:
     sys.modules["vllm"] = None  # to importlib, the same as not being installed
@@ -68,8 +68,9 @@ def sweep():
     with pytest.raises(crosscard.MismatchError, match=r"rms_norm_eps is 0\.1"):
         make(trl.GRPOTrainer, other).train()
     other.model_init_kwargs = None
-    with pytest.raises(crosscard.MismatchError, match="--return-sampling-mask"):
+    with TestCase().assertLogs("crosscard", "WARNING") as logged:
         make(trl.GRPOTrainer, other).train()
+    assert any("--return-sampling-mask" in line for line in logged.output)
     sweep.interrupted = grpo(callbacks=[Interrupt()])
     with pytest.raises(KeyboardInterrupt):
         sweep.interrupted.train()
@@ -80,6 +81,67 @@ def sweep():
 
 def rloo():
     return make(trl.RLOOTrainer, trl.RLOOConfig(**COMMON, **SERVER, **GROUPS))
+
+
+def overlapped():
+    """Each run twice, in turn and overlapped, over several epochs of three generation batches."""
+    import threading
+
+    from peft import LoraConfig
+    from transformers import TrainerCallback
+
+    def run(overlap, kind="GRPO", resume=None, callbacks=(), changes=None, **options):
+        def recording(prompts, completions, trainer_state, **_):
+            seen.append((trainer_state.global_step, prompts))
+            return reward(completions)
+
+        crosscard.enable_trl(overlap=overlap)
+        seen, settings = [], COMMON | SERVER | GROUPS | {"learning_rate": 1e-4} | (changes or {})
+        config = getattr(trl, f"{kind}Config")(**settings)
+        prompts = PROMPTS[: 3 * config.generation_batch_size // config.num_generations]
+        data = {name: Dataset.from_dict({"prompt": prompts}) for name in ("train_dataset", "eval_dataset")}
+        trainer = getattr(trl, f"{kind}Trainer")(model, recording, config, **data, callbacks=list(callbacks), **options)
+        trainer.train(resume_from_checkpoint=resume)
+        trainer.accelerator.wait_for_everyone()
+        lags = [step["crosscard/lag"] for step in trainer.state.log_history if "crosscard/lag" in step]
+        return seen, lags, trainer
+
+    def compare(lags, **options):
+        (expected, none, _), (seen, logged, trainer) = run(False, **options), run(True, **options)
+        assert seen == expected and not none
+        assert logged == lags or not trainer.is_world_process_zero(), logged
+        return trainer
+
+    evaluated = {"eval_strategy": "steps", "eval_steps": 4, "per_device_eval_batch_size": 12}
+    saved = {"max_steps": 7, "save_strategy": "steps", "save_steps": 2}
+    trainer = compare([0, 1, 1, 1, 1, 1, 1], changes=saved | evaluated)
+    assert not trainer.is_world_process_zero() or set(trainer._logs["extra"]["crosscard/version"]) <= {6, 8}
+    compare([0, 1, 0, 1, 1, 1, 1], changes=saved, resume=f"{folder}/checkpoint-2")
+    reused = {"max_steps": 8, "gradient_accumulation_steps": 2, "steps_per_generation": 2, "num_iterations": 2}
+    compare([0, 1, 1, 1], changes=reused, peft_config=LoraConfig(r=4, target_modules="all-linear"))
+    if trainer.accelerator.num_processes > 1:
+        return compare([0, 1, 1], kind="RLOO")
+
+    class Interrupt(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        long = {"max_completion_length": 200, "generation_kwargs": {"ignore_eos": True}}
+        run(True, callbacks=[Interrupt()], changes=long | {"vllm_importance_sampling_correction": False})
+    assert "crosscard-generate" not in [thread.name for thread in threading.enumerate()]
+    with pytest.raises(crosscard.UsageError, match="cannot run with rollout_func"):
+        run(True, rollout_func=lambda *_: None)
+    too_long = mock.patch(f"{__name__}.PROMPTS", [PROMPTS[0], "word " * 300, PROMPTS[2]])
+    with too_long, pytest.raises(crosscard.UsageError, match="answered 400"):
+        run(True, changes={"shuffle_dataset": False})
+    return compare([0, 1, 1], kind="RLOO")
+
+
+def async_lora():
+    from peft import LoraConfig
+
+    return async_grpo(peft_config=LoraConfig(r=4, lora_alpha=64, target_modules="all-linear"))
 
 
 def online_dpo():
@@ -93,26 +155,9 @@ def online_dpo():
         return make(OnlineDPOTrainer, config, processing_class=AutoTokenizer.from_pretrained(model))
 
 
-def async_grpo():
-    from trl.trainer import async_grpo_trainer
-
-    # TRL's two calls that need an NVIDIA card.
-    async_grpo_trainer.get_peak_flops_per_device = lambda *_: None
-    async_grpo_trainer._flash_attn = lambda: mock.Mock(flash_attn_varlen_func=packed_attention)
+def async_grpo(**options):
     config = trl.AsyncGRPOConfig(**COMMON, **GROUPS, weight_sync_steps=2, max_concurrent_rollouts=8)
-    return make(trl.AsyncGRPOTrainer, config, [[{"role": "user", "content": prompt}] for prompt in PROMPTS])
-
-
-def packed_attention(query, key, value, cu_seqlens_q, cu_seqlens_k, softmax_scale, **_):
-    """FlashAttention's variable-length call, which exists for GPUs alone."""
-    outputs = []
-    for index in range(len(cu_seqlens_q) - 1):
-        queries, keys = (slice(*bounds[index : index + 2].tolist()) for bounds in (cu_seqlens_q, cu_seqlens_k))
-        q, k, v = (tensor.transpose(0, 1) for tensor in (query[queries], key[keys], value[keys]))
-        mask = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool).tril(k.shape[1] - q.shape[1])
-        attended = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=softmax_scale)
-        outputs.append(attended.transpose(0, 1))
-    return torch.cat(outputs)
+    return make(trl.AsyncGRPOTrainer, config, [[{"role": "user", "content": prompt}] for prompt in PROMPTS], **options)
 
 
 def fsdp():
@@ -132,12 +177,12 @@ def fsdp():
         try:
             sync.send(policy.state_dict() | {"extra": torch.ones(1)})
         except crosscard.MismatchError:  # on every rank, or the next sync would hang
-            assert sync.send(policy).version == 1
+            first = sync.send(policy).version
         assert sync.check(policy) < 1e-3
         assert all(isinstance(each, torch.distributed.tensor.DTensor) for each in policy.parameters())
         weights = policy.state_dict()
         plain = {"model.norm.weight": weights.pop("model.norm.weight").full_tensor()} | weights
-        assert sync.send(iter(plain.items()), manifest_of(plain)).version == 2  # the first tensor is not sharded
+        assert sync.send(iter(plain.items()), manifest_of(plain)).version == first + 1  # it starts unsharded
     if torch.distributed.get_rank() == 0:
         wrapped = models.load(Path(folder, "trained"))
         alone = torch.distributed.new_group([0], use_local_synchronization=True)
@@ -151,10 +196,11 @@ if __name__ == "__main__" and name == "fsdp":
     fsdp()
 elif __name__ == "__main__":
     trainer = globals()[name]()
-    trainer.train()
+    if not trainer.state.global_step:
+        trainer.train()
     if trainer.is_world_process_zero():
         Path(folder, "logs.json").write_text(json.dumps(trainer.state.log_history))
-        trained = trainer.model.merge_and_unload() if name == "sweep" else trainer.model
+        trained = trainer.model.merge_and_unload() if name in ("sweep", "async_lora") else trainer.model
         trained.save_pretrained(Path(folder, "trained"))
     # A rank that exits straight after the trainer's own last gather can abort in gloo's thread.
     trainer.accelerator.wait_for_everyone()

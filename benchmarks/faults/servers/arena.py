@@ -21,7 +21,8 @@ from crosscard.sync.format.frames import SLOTS
 from crosscard.sync.format.image import BLOCK
 from crosscard.sync.format.manifest import parse_manifest
 
-BY_SOCKET = {"steps": (False, False, False), "socket": (True, True, True), "both": (True, False, True)}
+FAULTY = ("mixed", "false stamp", "stale")
+"""Responses: from two versions, stamped as from another, or begun after the trainer had sent a later one."""
 ROOM = {"all": 1 << 30, "some": 1 << 10, "half": 1 << 15, "none": 0}
 """Bytes that may be staged: `some` is a part of a delta, and `half` of a dense version."""
 TRAINER = 3
@@ -34,9 +35,9 @@ class Fault:
     kind: str
     victim: int
     min_servers: int | None
-    commit: str
     during: str
-    """`first` includes connecting. In `catch-up`, the server `behind` has lost its connection since the last sync."""
+    """`first` includes connecting. In `catch-up`, the server `behind` has lost its connection since the last sync. In
+    `return` it has lost its version too, and the fault may strike while it is caught up between two syncs."""
     behind: int
     stream: bool
     background: bool
@@ -56,8 +57,7 @@ class Fault:
             kind=kind,
             victim=pick.choice([0, 1, 2, TRAINER, TRAINER]),
             min_servers=pick.choice([2] * 7 + [None]),
-            commit=pick.choice(["steps", "steps", "socket", "socket", "both"]),
-            during=pick.choice(["first", *["delta"] * 6, *["catch-up"] * 3]),
+            during=pick.choice(["first", *["delta"] * 5, *["catch-up"] * 2, *["return"] * 2]),
             behind=pick.randrange(3),
             stream=pick.random() < 0.5,
             background=pick.random() < 0.5,
@@ -70,17 +70,22 @@ class Fault:
 
 
 class Arena:
-    """`sabotage` is a negative control: it takes away the `pause`, or a server's `refusal` to run on torn weights."""
+    """`sabotage` is a negative control.
+
+    It takes away the `pause`, a server's `refusal` to run on torn weights, its `gate`, or the renewal of its `stamp`.
+    """
 
     def __init__(self, folder, timeout, sabotage=None):
         self.folder, self.timeout, self.sabotage = folder, timeout, sabotage
         os.environ["CROSSCARD_ADDRESS"] = f"{folder}/sync"
         self.blows, blows = Pipe(duplex=False)
         # In shared memory, so that a killed server's count outlives it.
-        self.responses = [{"whole": RawValue("q"), "mixed": RawValue("q")} for _ in URLS]
-        self.kinds = [partial(Server, blows=blows, responses=self.responses)] * 3 + [partial(Trainer, blows=blows)]
+        self.counted, self.promised = dict.fromkeys(("whole", *FAULTY), 0), RawValue("q")
+        self.responses = [{kind: RawValue("q") for kind in self.counted} for _ in URLS]
+        self.regained = [RawValue("b") for _ in URLS]
+        server = partial(Server, blows=blows, responses=self.responses, promised=self.promised, regained=self.regained)
+        self.kinds = [server] * 3 + [partial(Trainer, blows=blows, promised=self.promised)]
         self.pool, self.lines, self.step, self.opened, self.notes = [], {}, 0, None, {}
-        self.counted = {"whole": 0, "mixed": 0}
 
     def run(self, fault):
         """Seconds from the fault until the trainer's sync had ended without the victim, or every engine answered."""
@@ -90,22 +95,35 @@ class Arena:
             for kind, before in self.counted.items():
                 self.counted[kind] = sum(each[kind].value for each in self.responses)
                 self.notes[kind] = self.counted[kind] - before
-        check(not self.notes["mixed"], "a response came from mixed versions")
+        check(not any(self.notes[kind] for kind in FAULTY), "a response was faulty")
         return [seconds]
 
     def play(self, fault):
-        shape = fault.victim == TRAINER, BY_SOCKET[fault.commit][fault.victim % 3], fault.during, fault.stream
+        shape = fault.victim == TRAINER, fault.victim == fault.behind, fault.during, fault.stream
         if shape not in self.lines:
             victim = self.start(fault)
             victim.ask("arm")
+            self.take_version_away(fault)
             self.check_success(self.sync(fault))
             self.lines[shape] = victim.ask("disarm")
         victim = self.start(fault)
         number = signal.SIGKILL if fault.kind == "kill" else signal.SIGSTOP
         victim.ask("arm", number=number, point=1 + int(fault.point * self.lines[shape]), delay=fault.delay)
+        self.take_version_away(fault)
         seconds = self.lose_trainer(fault) if fault.victim == TRAINER else self.lose_server(fault)
         self.recover(fault)
         return seconds
+
+    def take_version_away(self, fault):
+        """And wait until the trainer has brought it back unasked, or the fault has struck."""
+        if fault.during == "return":
+            server, deadline = self.pool[fault.behind], time.monotonic() + PATIENCE
+            self.regained[fault.behind].value = 0
+            with contextlib.suppress(OSError):
+                server.tell("lose_version")
+            while not (self.blows.poll() or self.regained[fault.behind].value):
+                check(time.monotonic() < deadline, "a server that lost its version was not caught up")
+                time.sleep(0.005)
 
     def lose_server(self, fault):
         before, victim, url = self.step, self.pool[fault.victim], URLS[fault.victim]
@@ -149,9 +167,8 @@ class Arena:
             if "error" not in outcome:  # its own deadlines may have passed meanwhile, on servers that are well
                 self.check_success(outcome, left_out=list(outcome["left_out"])[: 1 if fault.min_servers else 0])
         elif fault.kind == "kill":
-            for number, by_socket in enumerate(BY_SOCKET[fault.commit]):
-                if by_socket:  # an engine that paused itself needs no trainer to resume it
-                    self.wait_until(number, lambda look: look["torn"] or not look["paused"])
+            for number in range(3):  # an engine needs no trainer to resume it
+                self.wait_until(number, lambda look: look["torn"] or not look["paused"])
         return seconds
 
     def wait_for_blow(self, fault):
@@ -166,6 +183,8 @@ class Arena:
     def recover(self, fault):
         """The very next sync must reach all three."""
         if fault.then == "restart":
+            if fault.victim == TRAINER:
+                self.promised.value = 0
             self.pool[fault.victim].kill()
             self.pool[fault.victim] = self.spawn(fault.victim)
             if fault.victim == TRAINER:
@@ -173,10 +192,13 @@ class Arena:
         else:
             for server in self.pool[:TRAINER]:  # a thawed server first works off the requests that it missed
                 server.ask("call", name="look")
+        spared = fault.victim != TRAINER and fault.min_servers
+        if spared and fault.seed % 2:  # with no call from the trainer's user
+            self.check_running([fault.victim], self.step)
         outcome = self.sync(fault)
         self.check_success(outcome)
-        if fault.victim != TRAINER and fault.min_servers:
-            check((outcome["mode"], outcome["caught_up"]) == ("delta", (URLS[fault.victim],)), outcome)
+        if spared:
+            check(outcome["mode"] == "delta" and set(outcome["caught_up"]) <= {URLS[fault.victim]}, outcome)
 
     def start(self, fault):
         """Bring all four to where the fault's sync begins. They are kept from one fault to the next."""
@@ -194,7 +216,7 @@ class Arena:
         player = Process(self.kinds[number])
         if number != TRAINER:
             path = path_of(self.folder, URLS[number])
-            player.ask("open", path=path, number=number, resumes_torn=self.sabotage == "refusal")
+            player.ask("open", path=path, number=number, sabotage=self.sabotage)
         return player
 
     def open(self, fault):
@@ -204,7 +226,7 @@ class Arena:
 
     def begin_sync(self, fault):
         self.step = self.step % (STEPS - 1) + 1
-        how = {"by_socket": BY_SOCKET[fault.commit], "stream": fault.stream, "background": fault.background}
+        how = {"stream": fault.stream, "background": fault.background}
         self.pool[TRAINER].tell("sync", step=self.step, room=ROOM[fault.room], **how)
 
     def sync(self, fault):
@@ -229,6 +251,7 @@ class Arena:
             time.sleep(0.05)
 
     def clear(self, everyone):
+        self.promised.value *= not everyone
         while everyone and self.pool:
             self.pool.pop().kill()
         while self.blows.poll():

@@ -1,6 +1,6 @@
 """A server that is always in the middle of responses, each of which reads all its weights at several steps.
 
-Its worker is crosscard's, and so is the commit that it takes over the socket: the one that runs in vLLM's engine.
+Its agent and its worker are crosscard's. Only the engine is a stand-in.
 """
 
 import contextlib
@@ -8,22 +8,22 @@ import logging
 import os
 import queue
 import threading
+import time
 import traceback
 from concurrent.futures import Future
 from functools import partial
 from multiprocessing.connection import Listener
-from types import SimpleNamespace
 
+import msgspec
 import torch
 
 from benchmarks.faults.player import PATIENCE
-from benchmarks.faults.servers.victim import Victim
+from benchmarks.faults.servers.victim import SILENCE, Victim
 from benchmarks.faults.servers.weights import step_of, tensors_of, words_at
-from crosscard import CrosscardError
-from crosscard.integrations.vllm.patches.commit import _Commit, _restore
 from crosscard.model.target import ModelTarget
-from crosscard.server.worker import WorkerReceiver
-from crosscard.sync.messages import Resumed
+from crosscard.protocol import OpenCall
+from crosscard.server import engine, worker
+from crosscard.server.agent import Agent
 
 _STEPS_IN_A_RESPONSE = 4
 _STEP_SECONDS, _DRAINING_STEP_SECONDS = 0.05, 0.001
@@ -52,122 +52,146 @@ def target_of(words):
     return ModelTarget(model, torch.device("cpu"), model)
 
 
-class Worker(WorkerReceiver):
-    def __init__(self, engine):
-        super().__init__(target_of(engine.words), "unused.sock")
-        self._engine = engine
+class Worker(worker.Worker):
+    def __init__(self, words, follow):
+        super().__init__(target_of(words))
+        self._follow = follow
 
     def attempt(self, action):
-        self._engine.follow()  # the staging thread comes through here too
+        self._follow()  # the staging thread comes through here too
         return super().attempt(action)
 
-    def status(self, action=None):
-        error = action and self.attempt(action)
-        return {"error": error, "torn": self.target.torn, "asleep": (), "fallback": self.target.fallback}
 
-    def _pause(self, request):
-        def answer(done):
-            (status,) = done.result()
-            if status["error"]:
-                request.answer(CrosscardError(status["error"][1]))
-            else:
-                request.answer(Resumed(status["pause_seconds"], status["drain_seconds"], status["fallback"]))
-
-        self._engine.submit(lambda: _Commit(self._engine, request.mode).done.add_done_callback(answer))
+class Followed(Agent):
+    def answer(self, *arguments):
+        self.engine.follow()
+        return super().answer(*arguments)
 
 
-class Engine:
-    """Takes calls between steps, under the names that vLLM's engine gives them."""
+class Engine(engine.Engine):
+    """Takes calls between steps. `promised` is the last step that a living trainer's `send` has returned from."""
 
-    vllm_config = SimpleNamespace(model_config=SimpleNamespace(multimodal_config=None))
-    scheduler = SimpleNamespace(connector=None)
+    def __init__(self, follow, responses, promised, sabotage):
+        self.follow, self._responses, self._promised, self._sabotage = follow, responses, promised, sabotage
+        self.words, self._calls = words_at(0).copy(), queue.SimpleQueue()
+        self.worker, self.agent = Worker(self.words, follow), Followed(self, logging.getLogger("server"))
+        self._paused, self._running, self._drains, self._label = False, [], [], engine.NO_VERSION
+        self.agent.attend("unused.sock")
 
-    def __init__(self, follow, responses, resumes_torn):
-        self.follow, self._responses, self._resumes_torn = follow, responses, resumes_torn
-        self.words, self.input_queue = words_at(0).copy(), queue.SimpleQueue()
-        self.worker = Worker(self)
-        self._paused, self._running, self._drains = False, [], []
-
-    def run(self):
+    def loop(self):
         while True:
             with contextlib.suppress(queue.Empty):
-                _, call = self.input_queue.get(timeout=_DRAINING_STEP_SECONDS if self._drains else _STEP_SECONDS)
+                call = self._calls.get(timeout=_DRAINING_STEP_SECONDS if self._drains else _STEP_SECONDS)
                 self.follow()
                 call()
             self._step()
             while self._drains and not (self._paused and self._running):
                 self._drains.pop(0).set_result(None)
 
-    def submit(self, call):
-        self.input_queue.put((None, call))
+    def run(self, work):
+        done = Future()
 
-    def is_scheduler_paused(self):
+        def attempt():
+            try:
+                done.set_result(work())
+            except Exception as error:
+                done.set_exception(error)
+
+        self._calls.put(attempt)
+        return done.result(PATIENCE)
+
+    def is_paused(self):
         return self._paused
 
-    def pause_scheduler(self, mode, clear_cache=False):
+    def pause(self, mode):
         self._paused = True
         self._drains.append(Future())
         return self._drains[-1]
 
-    def resume_scheduler(self):
-        self._paused = self.worker.target.torn and not self._resumes_torn
-
-    def reset_prefix_cache(self, **_):
+    def clear_caches(self, mode):
         return True
 
-    def collective_rpc(self, method):
-        return [self.worker.status(self.worker.receive if method == "crosscard_update" else None)]
+    def call_workers(self, call):
+        return [self.worker.answer(call)]
 
-    def prepare(self, fields):
-        return [self.worker.status(partial(self.worker.prepare, fields))]
+    def publish(self, label):
+        if self._sabotage != "stamp" or self._label == engine.NO_VERSION:
+            self._label = label
 
-    def restore(self):
-        _restore(self)
+    def resume(self):
+        self._paused = False
 
     def hang_up(self):
         self.worker.close()
+
+    def lose_version(self):
+        self.worker.lose_version()
+        self.agent.watch(after=True)
 
     def look(self):
         return {"step": step_of(self.words), "paused": self._paused, "torn": self.worker.target.torn}
 
     def _step(self):
-        if not self._paused:
-            self._running.append([])
+        self._admit()
         if self._running:
             step = step_of(self.words)
             for response in self._running:
-                response.append(step)
+                response.append((step, self._label))
             if len(self._running[0]) == _STEPS_IN_A_RESPONSE:
                 read = set(self._running.pop(0))
-                self._responses["mixed" if len(read) > 1 or None in read else "whole"].value += 1
+                steps = {step for step, _ in read}
+                self._responses["mixed" if len(steps) > 1 or None in steps else "whole"].value += 1
+                self._responses["false stamp"].value += any(
+                    label not in (str(step), engine.NO_VERSION) for step, label in read
+                )
+
+    def _admit(self):
+        """As the gate would."""
+        promised, status = self._promised.value, self.agent.status
+        runs_torn = self._sabotage == "refusal" and not status.is_fit
+        if not runs_torn and (self._paused or (status.behind and self._sabotage != "gate")):
+            return
+        self._running.append([])
+        self._responses["stale"].value += (step_of(self.words) or 0) < min(promised, self._promised.value)
 
 
 class Server(Victim):
     marks = {  # noqa: RUF012
-        ("worker.py", "prepare", "call"): ["connecting"],
+        ("worker.py", "connect", "call"): ["connecting"],
         ("subscriber.py", "stage", "call"): ["staging"],
         ("subscriber.py", "stage", "return"): ["staged"],
         ("subscriber.py", "receive", "call"): ["committing"],
         ("subscriber.py", "receive", "return"): ["resuming"],
     }
 
-    def __init__(self, pipe, blows, responses):
+    def __init__(self, pipe, blows, responses, promised, regained):
         super().__init__(pipe, blows)
-        self.responses = responses
+        self.responses, self.promised, self.regained = responses, promised, regained
 
-    def open(self, path, number, resumes_torn):
+    def open(self, path, number, sabotage):
         logging.disable()
         with contextlib.suppress(FileNotFoundError):
             os.unlink(path)
-        self._engine = Engine(self.follow, self.responses[number], resumes_torn)
-        for run in self._engine.run, partial(self._listen, Listener(path, backlog=1024)):
+        self._regained = self.regained[number]
+        self._engine = Engine(self.follow, self.responses[number], self.promised, sabotage)
+        for run in self._engine.loop, partial(self._listen, Listener(path, backlog=1024)):
             threading.Thread(target=self._or_die, args=(run,), daemon=True).start()
 
     def call(self, name):
         """For the arena, which so learns that the engine is not stuck."""
-        done = Future()
-        self._engine.submit(lambda: done.set_result(getattr(self._engine, name)()))
-        return done.result(PATIENCE)
+        return self._engine.run(getattr(self._engine, name))
+
+    def lose_version(self):
+        """It gives no answer, as the fault may strike first, but raises a flag once it holds a version again."""
+
+        def wait():
+            self.call("lose_version")
+            while self._engine.agent.version is None or self._engine.is_paused():
+                time.sleep(0.002)
+            self._regained.value = 1
+
+        threading.Thread(target=wait, daemon=True).start()
+        return SILENCE
 
     def _or_die(self, run):
         try:
@@ -182,16 +206,6 @@ class Server(Victim):
             threading.Thread(target=self._take, args=(listener.accept(),), daemon=True).start()
 
     def _take(self, connection):
-        answer = Future()
-
-        def call():
-            result = getattr(self._engine, name)(*arguments)
-            if isinstance(result, Future):
-                result.add_done_callback(lambda _: answer.set_result(None))
-            else:
-                answer.set_result(result)
-
         with connection, contextlib.suppress(EOFError, OSError):
-            name, *arguments = connection.recv()
-            self._engine.submit(call)
-            connection.send(answer.result(PATIENCE))
+            answer = self._engine.agent.answer(msgspec.convert(connection.recv(), OpenCall))
+            connection.send(msgspec.to_builtins(answer))

@@ -8,8 +8,9 @@ import time
 import crosscard
 
 _FOLDER = os.path.dirname(crosscard.__file__) + "/"
-_TRACED = tuple(_FOLDER + each for each in ("serving/", "sync/", "integrations/"))
+_TRACED = tuple(_FOLDER + each for each in ("link/", "model/", "server/", "sync/", "trainer/"))
 IDLE = "between syncs"
+SILENCE = object()
 
 
 class Victim:
@@ -20,7 +21,7 @@ class Victim:
     def __init__(self, pipe, blows):
         self.pipe, self.blows = pipe, blows
         self.tracer, self.state, self.catching_up = None, IDLE, False
-        self._striking = threading.Lock()
+        self._number, self._striking = None, threading.Lock()
 
     def arm(self, number=None, point=None, delay=0):
         """Send this process signal `number`, `delay` seconds after the `point`th line that is new to its state."""
@@ -68,10 +69,11 @@ class Victim:
 
     def serve(self):
         while (request := self.pipe.recv()) is not None:
-            self.pipe.send(getattr(self, request[0])(**request[1]))
+            if (answer := getattr(self, request[0])(**request[1])) is not SILENCE:
+                self.pipe.send(answer)
 
     def _mark(self, file, function, event):
-        self.catching_up |= function == "catch_up"
+        self.catching_up |= function in ("catch_up", "_send_again")
         state, *after = self.marks.get((os.path.basename(file), function, event), [None])
         if state and (not after or self.state in after):
             self.state = state

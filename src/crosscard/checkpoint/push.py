@@ -11,12 +11,10 @@ from crosscard.checkpoint.files import Checkpoint
 from crosscard.checkpoint.locate import folder_of, saved_json
 from crosscard.errors import MismatchError
 from crosscard.integrations.vllm.client import VLLMSync
-from crosscard.integrations.vllm.server import VLLMControl
 from crosscard.policy import generation, settings
 from crosscard.policy.adapter import WHOLE_ADAPTER
 from crosscard.policy.config_form import levels, values_of
 from crosscard.policy.served import ServedModel
-from crosscard.protocol import Connect
 from crosscard.sync.format.manifest import parse_dtype
 from crosscard.sync.report import Report
 from crosscard.text import printable
@@ -53,41 +51,28 @@ def push_adapter(
         if expected:
             expected.vet(api, served)
 
-    with _vetting(vet, check="raise", **options) as sync:
-        sync._policy.compares_settings = compare_configs
-        report = sync.send(model, version=_number(sync, version))
+    with _vetting(vet, path, check="raise", **options) as sync:
+        sync.policy.compares_settings = compare_configs
+        report = sync.send(model, version=version)
         return Pushed(report, sync.model_name if report.dense_reason == WHOLE_ADAPTER else None, len(report.repaired))
 
 
 def push(checkpoint: Checkpoint, version: int | None, compare_configs: bool, track: Track, **options: Any) -> Pushed:
     """`options` are `VLLMSync`'s."""
     expected = _Expectation(checkpoint, compare_configs)
-    with _vetting(expected.vet, check=None, **options) as sync:
-        number = _number(sync, version)
+    with _vetting(expected.vet, checkpoint.folder, check=None, **options) as sync:
+        sync.wait_for_servers()
         # This first reading also leaves the files in the page cache, which shortens the pause.
         expected.scan(track("Checking", checkpoint.nbytes, checkpoint.stream()))
         tensors = track("Sending", checkpoint.nbytes, checkpoint.stream())
-        return Pushed(sync.send(tensors, checkpoint.manifest, version=number))
+        return Pushed(sync.send(tensors, checkpoint.manifest, version=version))
 
 
-def _vetting(vet: Vet, **options: Any) -> VLLMSync:
-    class Control(VLLMControl):
-        def prepare(self, request: Connect, timeout: float) -> ServedModel | None:
-            served = super().prepare(request, timeout)
-            vet(self._api, served or ServedModel(), parse_dtype(str(self._model_config.get("dtype", "float32"))))
-            return served
-
-    class Sync(VLLMSync):
-        def _control(self, url: str, timeout: float) -> VLLMControl:
-            return Control(url, timeout, self._api_key)
-
-    return Sync(delta=False, **options)
-
-
-def _number(sync: VLLMSync, given: int | None) -> int:
-    """By default, one more than the highest that a server holds. Waits for them."""
-    sync.wait_for_servers()
-    return 1 + max(server.status.version or 0 for server in sync._servers) if given is None else given
+def _vetting(vet: Vet, source: Path, **options: Any) -> VLLMSync:
+    sync = VLLMSync(delta=False, **options)
+    sync.origin = str(source)
+    sync.policy.vet = lambda server, served: vet(server.api, served, parse_dtype(server.status.dtype))
+    return sync
 
 
 class _Settings:

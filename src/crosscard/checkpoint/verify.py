@@ -11,9 +11,11 @@ from crosscard.checkpoint.files import Checkpoint
 from crosscard.checkpoint.push import Tensors, Track
 from crosscard.errors import MismatchError
 from crosscard.integrations.peft.adapter import Adapter, NotAnAdapter
-from crosscard.integrations.vllm.server import VLLMControl
+from crosscard.integrations.vllm.server import VLLMServer
 from crosscard.policy.reading import Reading, outcome
+from crosscard.protocol import ReadBack
 from crosscard.sync.format.manifest import TensorSpec, parse_dtype, some
+from crosscard.sync.messages import rows_of
 from crosscard.sync.weights import manifest_of
 
 
@@ -38,8 +40,6 @@ class Verdict:
     tensors: Comparison = field(default_factory=Comparison)
     mismatch: str | None = None
     """Why the checkpoint is of another model."""
-    unheard: int = 0
-    """Workers that gave no answer, as vLLM relays only those of its first data-parallel engine."""
     left_alone: str | None = None
     """`adapter`, where the server holds one over the weights that were compared."""
     lacking: list[str] = field(default_factory=list)
@@ -49,18 +49,17 @@ class Verdict:
     @property
     def equal(self) -> bool | None:
         """True only if all that the server computes with was compared. None where that cannot be told."""
-        if self.mismatch or self.tensors.different or (self.tensors.absent and not self.unheard):
+        if self.mismatch or self.tensors.different or self.tensors.absent:
             return False
-        return None if self.tensors.unreadable or self.unheard or self.left_alone or self.lacking else True
+        return None if self.tensors.unreadable or self.left_alone or self.lacking else True
 
 
-def verify(checkpoint: Checkpoint, server: VLLMControl, track: Track, excluded: Sequence[str] = ()) -> Verdict:
+def verify(checkpoint: Checkpoint, server: VLLMServer, track: Track, excluded: Sequence[str] = ()) -> Verdict:
     """`excluded` are the tensors of its files that `checkpoint` leaves out."""
-    server.inspect()
     return _verdict(server, checkpoint.manifest, checkpoint.stream(), track, excluded)
 
 
-def verify_adapter(model: torch.nn.Module, wanted: Callable[[str], bool], server: VLLMControl, track: Track) -> Verdict:
+def verify_adapter(model: torch.nn.Module, wanted: Callable[[str], bool], server: VLLMServer, track: Track) -> Verdict:
     """Compare a PEFT model with the server's synced adapter and its base, or where it has none, with its weights."""
     from crosscard.integrations.peft.merged import MergedWeights  # which imports PEFT
 
@@ -69,8 +68,7 @@ def verify_adapter(model: torch.nn.Module, wanted: Callable[[str], bool], server
     def name_of(name: str) -> str | None:
         return name if wanted(name) else excluded.setdefault(name)
 
-    server.inspect()
-    if not ((room := server.status.adapter) and room.in_use):
+    if not ((room := server.inspect().adapter) and room.in_use):
         merged = MergedWeights(model).renamed(name_of)
         manifest = manifest_of(merged.recipes().likenesses)
         return _verdict(server, manifest, merged.items(), track, list(excluded))
@@ -83,7 +81,7 @@ def verify_adapter(model: torch.nn.Module, wanted: Callable[[str], bool], server
     verdict = _verdict(
         server, manifest_of(base.tensors), base.tensors.items(), track, list(excluded), bool(base.layers)
     )
-    readings = [each for worker in server.read_back([]) for each in worker.readings]
+    readings = server.ask(ReadBack()).readings
     for kind, names in vars(compare(halves.items(), readings)).items():
         getattr(verdict.tensors, kind).extend(names)
     for name in sorted({each.name for each in readings} - halves.keys()):
@@ -94,7 +92,7 @@ def verify_adapter(model: torch.nn.Module, wanted: Callable[[str], bool], server
 
 
 def _verdict(
-    server: VLLMControl,
+    server: VLLMServer,
     manifest: Sequence[TensorSpec],
     tensors: Tensors,
     track: Track,
@@ -102,16 +100,15 @@ def _verdict(
     partial: bool = False,
 ) -> Verdict:
     try:
-        workers = server.read_back(manifest)
+        answer = server.ask(ReadBack(rows_of(manifest)))
     except MismatchError as error:
         return Verdict(mismatch=str(error))
-    readings = [each for worker in workers for each in worker.readings]
+    readings, room = answer.readings, answer.status.adapter
     if not (excluded or partial) and (unfed := sorted({each.name for each in readings if each.gap == "unfed"})):
         return Verdict(mismatch=f"It lacks the server's {some(unfed)}.")
     return Verdict(
         compare(track("Comparing", sum(spec.nbytes for spec in manifest), tensors), readings),
-        unheard=server.workers - len(workers),
-        left_alone="adapter" if any(each.adapter and each.adapter.in_use for each in workers) else None,
+        left_alone="adapter" if room and room.in_use else None,
         lacking=sorted({each.name for each in readings if each.gap in ("unfed", "left")}),
         excluded=list(excluded),
     )

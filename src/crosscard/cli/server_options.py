@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from pathlib import Path
 
     from crosscard.checkpoint.push import Tensors, Track
-    from crosscard.integrations.vllm.server import VLLMControl
+    from crosscard.integrations.vllm.server import VLLMServer
 
 Source = Annotated[
     str, typer.Argument(metavar="CHECKPOINT", help="A folder, file or model name, of a model or a PEFT adapter.")
@@ -55,14 +55,14 @@ def urls_in(server: str | None) -> list[str]:
     raise UsageError("No server is named. Give --server URL, or set CROSSCARD_SERVER_URL.")
 
 
-def control_of(server: str | None, timeout: float) -> VLLMControl:
-    from crosscard.integrations.vllm.server import VLLMControl
+def server_at(server: str | None, timeout: float) -> VLLMServer:
+    from crosscard.integrations.vllm.server import VLLMServer
     from crosscard.trainer.keys import api_key
 
     url, *others = urls_in(server)
     if others:
         raise UsageError(f"{1 + len(others)} servers are named. Ask one at a time, as with --server {url}.")
-    return VLLMControl(url, timeout, api_key(None, "VLLM_API_KEY"))
+    return VLLMServer(url, timeout, api_key(None, "VLLM_API_KEY"))
 
 
 def find(checkpoint: str, base: str | None) -> tuple[Path, bool]:

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import json
 import os
-from datetime import datetime
+import time
+from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
-from crosscard.cli.server_options import Json, Server, Timeout, control_of, require
-from crosscard.errors import UsageError
+from crosscard.cli.server_options import Json, Server, Timeout, require, server_at
 from crosscard.redaction import Secrets
 from crosscard.text import printable
 
 if TYPE_CHECKING:
-    from crosscard.integrations.vllm.server import VLLMControl
+    from crosscard.integrations.vllm.server import VLLMServer
+
+_OF_LAST_SYNC = ("time", "mode", "wire_bytes", "dense_bytes", "verified")
 
 
 def status(server: Server = None, as_json: Json = False, timeout: Timeout = 10) -> None:
-    """Show a running server's version, pause state and last sync."""
+    """Show a running server's version, trainer, pause state and last sync."""
     require("status", "torch")
-    facts = Secrets.of([server or ""], os.environ).hide_in(_facts(control_of(server, timeout)))
+    facts = Secrets.of([server or ""], os.environ).hide_in(_facts(server_at(server, timeout)))
     if as_json:
         print(json.dumps(facts, indent=2))
         return
@@ -27,44 +29,49 @@ def status(server: Server = None, as_json: Json = False, timeout: Timeout = 10) 
         print(f"{label:<10}{printable(text)}".replace("\n", "\\n"))
 
 
-def _facts(control: VLLMControl) -> dict[str, Any]:
-    import msgspec
-
-    from crosscard.protocol import fallback_of
-
-    try:
-        control.inspect()
-    except UsageError:
-        if not hasattr(control, "status"):  # else the workers refuse a sync, which is worth showing
-            raise
-    workers = control.statuses()
-    first, fallback = workers[0], fallback_of(workers)
-    failed = next((each.failed_check for each in workers if each.failed_check), None)
-    torn = (any(each.torn for each in workers) and not failed) or len({each.version for each in workers}) > 1
-    adapter = first.adapter.name if first.adapter and first.adapter.in_use else None
-    last = first.last_sync and msgspec.structs.asdict(first.last_sync)
+def _facts(server: VLLMServer) -> dict[str, Any]:
+    status = server.inspect()
+    version, adapter = status.version, status.adapter.name if status.adapter and status.adapter.in_use else None
+    last = status.last_sync and {name: getattr(status.last_sync, name) for name in _OF_LAST_SYNC}
     if last:
         last["time"] = datetime.fromtimestamp(last["time"]).astimezone().isoformat(timespec="seconds")
     return {
-        "url": control.url,
-        "version": None if torn else first.version,
-        "paused": control.is_paused(),
-        "incomplete": torn,
-        "failed_check": failed,
-        "asleep": sorted({tag for each in workers for tag in each.asleep}),
-        "route": "adapter" if adapter else "fallback" if fallback else last and "direct",
+        "url": server.url,
+        "checkpoint": status.checkpoint,
+        "version": version and version.number,
+        "run": version and version.run,
+        "origin": version and version.origin,
+        "age_seconds": version and status.last_sync and round(time.time() - status.last_sync.time, 1),
+        "changed": status.changed,
+        "trainer": status.trainer,
+        "behind": status.behind,
+        "paused": status.paused,
+        "incomplete": status.torn,
+        "failed_check": status.failed_check,
+        "asleep": list(status.asleep),
+        "route": "adapter" if adapter else "fallback" if status.fallback else last and "direct",
         "adapter": adapter,
-        "fallback": fallback,
+        "fallback": status.fallback,
         "last_sync": last,
-        "workers": control.workers or len(workers),
-        "vllm_version": first.vllm_version,
-        "refusal": next((each.refusal for each in workers if each.refusal), None),
-        "patches": first.patches,
+        "workers": status.workers,
+        "vllm_version": status.release,
+        "refusal": status.refusal,
+        "patches": status.patches,
     }
 
 
+def _loaded(facts: dict[str, Any]) -> str:
+    if facts["incomplete"]:
+        return "incomplete, as a sync failed part way"
+    if facts["version"] is not None:
+        age = timedelta(seconds=max(0, round(facts["age_seconds"])))
+        return f"{facts['version']}, of run {facts['run']} ({facts['origin']}), sent {age} ago"
+    if facts["changed"]:
+        return "none, as something other than a sync has changed the weights"
+    return f"the weights that it started with, from {facts['checkpoint']}"
+
+
 def _rows(facts: dict[str, Any]) -> dict[str, str]:
-    version = "the weights that it started with" if facts["version"] is None else str(facts["version"])
     asleep = f", asleep ({', '.join(facts['asleep'])})" if facts["asleep"] else ""
     routes = {
         None: "known after the first sync",
@@ -74,7 +81,8 @@ def _rows(facts: dict[str, Any]) -> dict[str, str]:
     }
     rows = {
         "Server": f"{facts['url']}, vLLM {facts['vllm_version']}, {facts['workers']} worker(s)",
-        "Version": "incomplete, as a sync is under way or failed part way" if facts["incomplete"] else version,
+        "Version": _loaded(facts),
+        "Trainer": ("connected" if facts["trainer"] else "none") + ", and the server is behind it" * facts["behind"],
         "State": ("paused" if facts["paused"] else "running") + asleep,
         "Route": routes[facts["route"]],
         "Last sync": "none",

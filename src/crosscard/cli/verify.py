@@ -15,10 +15,10 @@ from crosscard.cli.server_options import (
     Server,
     Source,
     Timeout,
-    control_of,
     find,
     progress,
     require,
+    server_at,
     wanted,
 )
 from crosscard.redaction import hide
@@ -47,7 +47,7 @@ def verify(
     from crosscard.checkpoint.adapter import load_adapter
     from crosscard.checkpoint.files import Checkpoint
 
-    control, (path, is_adapter) = control_of(server, timeout), find(checkpoint, base)
+    control, (path, is_adapter) = server_at(server, timeout), find(checkpoint, base)
     with progress() as track:
         if is_adapter:
             verdict = verifying.verify_adapter(load_adapter(path, base), wanted(exclude), control, track)
@@ -86,8 +86,6 @@ def _lines(verdict: Verdict) -> list[str]:
         if names:
             lines += [f"{len(names)} {label}:", *(f"  {name}" for name in names[:_SHOWN])]
             lines += [f"  and {len(names) - _SHOWN} more, which --json lists"] * (len(names) > _SHOWN)
-    if verdict.unheard:
-        lines.append(f"{verdict.unheard} worker(s) were not compared: vLLM answers for its first data-parallel engine.")
     if verdict.left_alone:
         lines.append("The server holds an adapter over these weights, and the adapter was not compared. Verify that.")
     return lines

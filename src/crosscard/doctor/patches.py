@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from crosscard.cards.child import Job, probe_timeout, run_children
 from crosscard.explain.findings import Finding, finding
 from crosscard.integrations import patching
-from crosscard.integrations.patch_table import PATCHES
 
 
 def check_patches(
@@ -27,9 +26,9 @@ def check_patches(
         if outcome.status != "ok":
             notes.append(f"The patches of {release} could not be tried: {outcome.detail}")
             continue
-        applied = [name for name, state in outcome.value.items() if state == patching.APPLIED]
+        applied = [name for name, (state, *_) in outcome.value.items() if state == patching.APPLIED]
         notes.append(f"Patches that apply to {release}: {', '.join(applied) or 'none'}.")
-        for name, state in outcome.value.items():
+        for state, if_missing, description in outcome.value.values():
             if state.startswith(patching.MISSING):
-                (notes if PATCHES[name].if_missing == "report" else missing).append(patching.describe(name, state))
+                (notes if if_missing == "report" else missing).append(description)
     return notes, [finding("patch-missing", *missing)] if missing else []

@@ -1,31 +1,117 @@
-"""Applies the patches of `patch_table`, and keeps what became of each in this process.
+"""Changes to other packages' code. Each is a `Patch`, declared beside the code that it puts in.
 
 A patch waits until its package imports the target. Plugins load in every vLLM process, and importing the worker in each
 would cost seconds, and start the driver where there is no need of it.
 """
 
 import os
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
 from importlib import import_module
 from operator import attrgetter
 from types import ModuleType
+from typing import Any, Literal, TypeVar
 
 import wrapt
 
 from crosscard.errors import UsageError
-from crosscard.integrations.patch_table import PATCHES, Package
+
+F = TypeVar("F", bound=Callable[..., Any])
+Package = Literal["vllm", "sglang", "trl", "verl", "openrlhf"]
 
 APPLIED, NOT_NEEDED, WAITING, MISSING = "applied", "not needed", "waiting for its module", "missing"
+ALL_VLLM, ALL_TRL = "0.14 to 0.36", "1.11 to 1.20"
 _OVERRIDE = "CROSSCARD_ALLOW_MISSING_PATCHES"
 
-_states: dict[str, str] = {}
-_unless: dict[str, Callable[[], bool]] = {}
-"""An entry for each patch that has been asked for."""
+PATCHES: dict[str, "Patch"] = {}
+"""Those of the modules that have been imported."""
 
 
-class NotNeeded(Exception):
-    """Raised by a patch that finds, before it changes anything, that this release does without it."""
+@dataclass(eq=False)
+class Patch:
+    """One change to another package's code. It is made whole, or not at all if a target is missing."""
+
+    name: str
+    package: Package
+    modules: tuple[str, ...]
+    """Where the targets live. Several are the places that they have had in different releases."""
+    reason: str
+    versions: str
+    """The releases that need it, among those that were checked."""
+    if_missing: Literal["refuse", "stop", "avoid", "report"]
+    """`refuse` any sync, `stop` the server from starting, `avoid` what needs it, or only `report` it."""
+    _: KW_ONLY
+    needs: tuple[str, ...] = ()
+    """The attributes of the module that it relies on, besides those that it wraps."""
+    unless: Callable[[ModuleType], bool] = lambda module: False
+    """Whether a release does without it."""
+    state: str = field(default=NOT_NEEDED, init=False)
+    """What became of it in this process."""
+
+    def __post_init__(self) -> None:
+        PATCHES[self.name] = self
+        self._wrappers: dict[str, Callable[..., Any]] = {}
+        self._changes: list[Callable[[Any], None]] = []
+        self._asked = False
+
+    def wraps(self, target: str) -> Callable[[F], F]:
+        """The function replaces `target`. It gets the original, a method's instance, and then the arguments."""
+
+        def register(function: F) -> F:
+            def call(original: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+                return function(original, *(() if instance is None else (instance,)), *args, **kwargs)
+
+            self._wrappers[target] = call
+            return function
+
+        return register
+
+    def changes(self, function: F) -> F:
+        """The function gets the module, for what is more than a wrapper."""
+        self._changes.append(function)
+        return function
+
+    def apply(self) -> None:
+        """Once its module is imported, which may be now. Only a first call counts."""
+        if not self._asked:
+            self._asked, self.state = True, WAITING
+            for module in self.modules:
+                after_import(module, self._change)
+
+    def apply_now(self) -> None:
+        self.apply()
+        self.load()
+
+    def load(self) -> None:
+        """Import its module, if it is waiting for that."""
+        for module in self.modules if self.state == WAITING else ():
+            try:
+                import_module(module)
+            except Exception as error:
+                if not (isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}.")):
+                    self.state = _missing(error)
+
+    def describe(self, state: str) -> str:
+        return f"The patch {self.name!r}, for {self.package} {self.versions}, is {state}. {self.reason}"
+
+    def _change(self, module: ModuleType) -> None:
+        try:
+            if self.unless(module):
+                self.state = NOT_NEEDED
+                return
+            for target in (*self.needs, *self._wrappers):
+                attrgetter(target)(module)
+            for target, call in self._wrappers.items():
+                wrapt.wrap_function_wrapper(module, target, call)
+            for change in self._changes:
+                change(module)
+        except Exception as error:
+            self.state = _missing(error)
+            if self.if_missing == "stop":
+                raise UsageError(f"{self.describe(self.state)} Use a release that crosscard supports.") from error
+        else:
+            if self.state == WAITING:  # one module's success does not make up for another's failure
+                self.state = APPLIED
 
 
 def after_import(name: str, patch: Callable[[ModuleType], None]) -> None:
@@ -33,38 +119,36 @@ def after_import(name: str, patch: Callable[[ModuleType], None]) -> None:
     wrapt.register_post_import_hook(patch, name)
 
 
-def apply(name: str, change: Callable[[ModuleType], None], *, unless: Callable[[], bool] = lambda: False) -> None:
-    """Have `change` patch the module of the table's row `name`, if all its targets are there. Only a first call counts.
-
-    `unless` tells whether this release does without the patch. It is asked late, so it may import what it likes.
-    """
-    if name in _unless:
-        return
-    _states[name], _unless[name] = WAITING, unless
-    for module in PATCHES[name].modules:
-        after_import(module, partial(_change, name, change))
-
-
-def apply_now(name: str, change: Callable[[ModuleType], None]) -> None:
-    """Import the module of the row `name`, and then `apply` the change."""
-    for module in PATCHES[name].modules:
-        _import_if_present(module)
-    apply(name, change)
-
-
-def skip(*names: str) -> None:
-    """Note that these patches are not needed, unless `apply` is called for them, before or after."""
-    for name in names:
-        _states.setdefault(name, NOT_NEEDED)
-
-
 def states(package: Package) -> dict[str, str]:
-    """What became of each patch of `package`. Imports the targets of those that a sync rests on, to find out."""
-    return {name: _state(name) for name, patch in PATCHES.items() if patch.package == package}
+    """What has become of each patch of `package` in this process, so far."""
+    return {name: patch.state for name, patch in PATCHES.items() if patch.package == package}
+
+
+def settled(package: Package) -> dict[str, str]:
+    """`states`, once the modules have been imported."""
+    for patch in list(PATCHES.values()):
+        if patch.package == package:
+            patch.load()
+    return across([states(package)])
+
+
+def across(processes: Iterable[Mapping[str, str]]) -> dict[str, str]:
+    """The states in a whole server, from those of each process. A module that none has imported is missing."""
+    found = merged(processes)
+    return {
+        name: f"{MISSING} (no module {' or '.join(PATCHES[name].modules)})" if state == WAITING else state
+        for name, state in found.items()
+    }
+
+
+def merged(processes: Iterable[Mapping[str, str]]) -> dict[str, str]:
+    pairs = [pair for each in processes for pair in each.items()]
+    order = {WAITING: 0, NOT_NEEDED: 1, APPLIED: 2}
+    return dict.fromkeys(dict(pairs), WAITING) | dict(sorted(pairs, key=lambda pair: order.get(pair[1], len(order))))
 
 
 def refusal(found: Mapping[str, str]) -> str | None:
-    """Why no sync may run with the patches as `states` found them, if one that it rests on is missing."""
+    """Why no sync may run with the patches in these states, if one that it rests on is missing."""
     allowed = os.environ.get(_OVERRIDE, "").replace(",", " ").split()
     missing = [
         name
@@ -73,61 +157,11 @@ def refusal(found: Mapping[str, str]) -> str | None:
     ]
     if not missing:
         return None
-    reasons = " ".join(describe(name, found[name]) for name in missing)
+    reasons = " ".join(PATCHES[name].describe(found[name]) for name in missing)
     return (
         f"crosscard refuses to sync. {reasons} Use a release that crosscard supports, or accept the risk with "
         f"{_OVERRIDE}={','.join(allowed + missing)}."
     )
-
-
-def describe(name: str, state: str) -> str:
-    """A patch's state, with its reason and the releases that it is for."""
-    patch = PATCHES[name]
-    return f"The patch {name!r}, for {patch.package} {patch.versions}, is {state}. {patch.reason}"
-
-
-def _change(name: str, change: Callable[[ModuleType], None], module: ModuleType) -> None:
-    patch = PATCHES[name]
-    try:
-        attrgetter(*patch.targets)(module)
-        change(module)
-    except NotNeeded:
-        _states[name] = NOT_NEEDED
-    except Exception as error:
-        _states[name] = _missing(error)
-        if patch.if_missing == "stop":
-            raise UsageError(f"{describe(name, _states[name])} Use a release that crosscard supports.") from error
-    else:
-        if _states[name] == WAITING:  # one module's success does not make up for another's failure
-            _states[name] = APPLIED
-
-
-def _state(name: str) -> str:
-    patch = PATCHES[name]
-    if (
-        patch.if_missing not in ("refuse", "avoid") and patch.package == "vllm"
-    ):  # its target may need a card to be imported
-        return _states.get(name, NOT_NEEDED)
-    if name not in _unless:
-        return _states.get(name, f"{MISSING} (crosscard's plugin was not loaded: check VLLM_PLUGINS)")
-    if _states[name] == APPLIED:
-        return APPLIED
-    try:
-        if _unless[name]():
-            return NOT_NEEDED
-        for module in patch.modules:
-            _import_if_present(module)
-    except Exception as error:
-        return _missing(error)
-    return f"{MISSING} (no module {' or '.join(patch.modules)})" if _states[name] == WAITING else _states[name]
-
-
-def _import_if_present(module: str) -> None:
-    try:
-        import_module(module)
-    except ModuleNotFoundError as error:
-        if not f"{module}.".startswith(f"{error.name}."):
-            raise
 
 
 def _missing(error: Exception) -> str:

@@ -150,7 +150,7 @@ class Channel:
             return True
         poller = select.poll()
         poller.register(descriptor, select.POLLRDHUP)
-        return bool(poller.poll(0))
+        return bool(poller.poll(0)) or self.socket.fileno() < 0  # or that number is another socket's by now
 
     def next(self, what: str) -> Message:
         return self.waiter.until(self.poll, f"{self.peer} to {what}", [self.socket])

@@ -101,3 +101,9 @@ def _connect(family: socket.AddressFamily, target: str | tuple[str, int], timeou
         sock.close()
         raise
     return sock
+
+
+def knock(address: Address, timeout: float) -> socket.socket:
+    """One try of `reach`. An `OSError` says why nothing answered."""
+    address = address.refreshed()
+    return _connect(address.family, address.target, timeout)

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
 
-from crosscard.errors import ProtocolError, ResourceError, UsageError
+from crosscard.errors import PeerLostError, ProtocolError, ResourceError, UsageError
 from crosscard.link.address import HANDSHAKE_MESSAGE, Address, check_same_user
 from crosscard.link.channel import MAX_MESSAGE, Channel, M, own
 from crosscard.link.descriptors import need_descriptors
@@ -22,9 +22,12 @@ from crosscard.link.messages import Admit, Lane, Message, StartTls
 
 
 class Listener:
-    """The sockets that peers connect to. It admits them in the background, and several owners may take from it."""
+    """The sockets that peers connect to. It admits them in the background, and several owners may take from it.
 
-    def __init__(self, address: Address) -> None:
+    It hangs up on a peer whose first message is not one of `kinds`.
+    """
+
+    def __init__(self, address: Address, kinds: tuple[type[Message], ...] = (Message,)) -> None:
         need_descriptors(2)
         self.address = address
         local_socket = f"crosscard-{secrets.token_hex(16)}"
@@ -41,7 +44,8 @@ class Listener:
             sockets[1].bind("\0" + local_socket)
             sockets[1].listen(socket.SOMAXCONN)
         # The thread must not refer to the listener, which would then never be collected.
-        self._lobby = Lobby(address.text, sockets, partial(_greet, address, context, local_socket, self._tickets))
+        greet = partial(_greet, address, context, local_socket, self._tickets)
+        self._lobby = Lobby(address.text, sockets, partial(_only, (*kinds, Lane), greet))
         self._close_lobby = weakref.finalize(self, self._lobby.close)
 
     def take(self, kind: type[M], wanted: Callable[[M], bool] = lambda message: True) -> tuple[Channel, M] | None:
@@ -100,6 +104,12 @@ class Listener:
             self._unlink.detach()
         self._inode = _inode(self.address.text)
         self._unlink = weakref.finalize(self, _unlink, self.address.text, self._inode, os.getpid())
+
+
+def _only(kinds: tuple[type[Message], ...], greet: Callable[[Channel], Greeting], channel: Channel) -> Greeting:
+    if not isinstance(first := (yield from greet(channel)), kinds):
+        raise PeerLostError(f"The program at this address takes no {type(first).__name__}.")
+    return first
 
 
 def _greet(

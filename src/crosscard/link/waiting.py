@@ -28,6 +28,20 @@ def start_daemon(call: Callable[[], object], name: str, stop: Callable[[], objec
     thread.start()
 
 
+def in_background(call: Callable[[], T]) -> "Future[T]":
+    """Run `call` on a daemon thread, so that a frozen peer cannot keep this process from exiting."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="crosscard-call", daemon=True).start()
+    return future
+
+
 @atexit.register
 def _let_daemons_finish() -> None:
     """A thread that comes back from torch while the interpreter is shutting down aborts the process."""
@@ -48,6 +62,8 @@ class Waiter:
         self.spin = 0.0
         """Seconds to poll without sleeping. With a card, a sleep is longer than most of the waits."""
         self.interruption: BaseException | None = None
+        self.watch: Callable[[], object] | None = None
+        """Called in every wait, which it can end by raising."""
 
     def until(
         self,
@@ -60,6 +76,8 @@ class Waiter:
         while (value := result()) is None or value is False:
             if self.interruption is not None:
                 raise self.interruption
+            if self.watch is not None:
+                self.watch()
             waited = time.monotonic() - started
             if waited > self.timeout:
                 raise DeadlineError(

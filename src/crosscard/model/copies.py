@@ -10,7 +10,16 @@ from weakref import WeakKeyDictionary
 import torch
 
 from crosscard.errors import MismatchError
-from crosscard.model.holdings import KV_CACHE, bits, fingerprint, holdings, members, storage_of, tensors_in
+from crosscard.model.holdings import (
+    KV_CACHE,
+    bits,
+    fingerprint,
+    holdings,
+    manages_adapters,
+    members,
+    storage_of,
+    tensors_in,
+)
 from crosscard.sync.format.manifest import some
 
 _DEPTH = 3
@@ -167,7 +176,8 @@ class Lookalikes:
 
 
 def _tables_in(value: object, path: str, depth: int, seen: set[int]) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping) and not isinstance(value, dict):  # a cache whose own records must stay in step
+    # Any other mapping is a cache whose own records must stay in step.
+    if manages_adapters(value) or (isinstance(value, Mapping) and not isinstance(value, dict)):
         return
     table = value if type(value) is list or isinstance(value, dict) else getattr(value, "__dict__", None)
     if not isinstance(table, dict | list) or id(table) in seen:

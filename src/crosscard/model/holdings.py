@@ -45,7 +45,7 @@ def tensors_in(
 
 
 def members(value: object) -> dict[Any, Any]:
-    if isinstance(value, torch.nn.Module | torch.Tensor | type | ModuleType):
+    if isinstance(value, torch.nn.Module | torch.Tensor | type | ModuleType) or manages_adapters(value):
         return {}
     if isinstance(value, dict):
         return value
@@ -60,6 +60,11 @@ def members(value: object) -> dict[Any, Any]:
         except ValueError:  # never assigned
             continue
     return closed
+
+
+def manages_adapters(value: object) -> bool:
+    """A model refers to the server's manager of adapters, whose tensors are no copies of the weights."""
+    return hasattr(type(value), "add_adapter")
 
 
 def storage_of(tensor: torch.Tensor) -> int:

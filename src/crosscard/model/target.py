@@ -106,6 +106,12 @@ class ModelTarget(Target):
         held = {plain_name(name) for name, _ in self._model.named_buffers(remove_duplicate=False)}
         return tuple({copy.name: None for copy in self._fit.trace.copies if copy.parameter in held})
 
+    def weights(self) -> list[torch.Tensor]:
+        """The live tensors that a sync writes."""
+        written = self._fit.trace.written
+        tensors = {id(each): each for name, each in live_tensors(self._model).items() if name in written}
+        return list((tensors | {id(each): each for each in self._model.parameters()}).values())
+
     def ties_output_layer(self, headless: bool = False) -> bool:
         """Whether the output layer is the embedding. `headless` is the answer where this worker holds no such layer."""
         live = live_tensors(self._model)

@@ -21,7 +21,6 @@ _OURS_TO_SET = {
     "CROSSCARD_TRANSPORT": "Use --transport",
     "CROSSCARD_SERVER_URL": "Drop it, as crosscard takes the URL from the server's command",
     "CROSSCARD_SERVICE_URL": "Drop it, as crosscard takes the URL from the service's command",
-    "VLLM_SERVER_DEV_MODE": "Drop it, as weight sync uses vLLM's development routes",
 }
 
 
@@ -182,10 +181,6 @@ def _add_for_server(
             "Drop --server-url, and give the command a --port."
         )
     endpoint = endpoint or request.server_url
-    if syncs and not role.sglang:
-        additions.env["VLLM_SERVER_DEV_MODE"] = "1"
-        if endpoint and not endpoint.on_loopback:
-            additions.notes.append(f"anyone who can reach {endpoint.host}:{endpoint.port} can pause {role.name}")
     if syncs and request.trainer is None:
         additions.notes.append(f"start the trainer with {ADDRESS}={address}")
     if role.sglang:
@@ -196,13 +191,12 @@ def _add_for_server(
     if role.vllm is None:
         start = "" if endpoint or not request.trainer else ", and the trainer starts at once (see --server-url)"
         additions.notes.append(f"{role.name} is not a command that crosscard knows, so it gets no flags{start}")
-        if syncs:
-            additions.notes.append(f"if {role.name} starts vLLM, give that --host 127.0.0.1: its sync routes are open")
         if request.lora:
             additions.notes.append(f"--lora adds nothing to {role.name}: give vLLM --enable-lora and --max-lora-rank")
         return endpoint
 
     environ = apply_changes(host.environ, role.command.env)
+    server.open_development_routes(role.name, role.vllm, endpoint, environ, additions)
     server.choose_dtype(role.name, role.vllm, host.cards(role.cards), additions)
     if syncs:
         server.enable_sync(role.vllm, install, host.device, additions)

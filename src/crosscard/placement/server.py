@@ -18,6 +18,7 @@ BACKEND = "crosscard"
 EXTENSION = "crosscard.integrations.vllm.extension.WorkerExtension"
 BENCH_EXTENSION = "crosscard.bench.vllm.older.WorkerExtension"
 DEFAULT_PORT = 8000
+_DEV_MODE = "VLLM_SERVER_DEV_MODE"
 SGLANG_PORT = 30000
 _MAX_LORA_RANK = 64  # vLLM's own is 16
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank takes, besides 1
@@ -64,6 +65,23 @@ def listen(role: Role, port: int, additions: Additions) -> HttpEndpoint | None:
         additions.flags += ["--port", str(port)]
     health = "/ready" if role.sglang else "/health"  # SGLang's /health generates a token
     return HttpEndpoint(flags.get("host", LOOPBACK), port, "ssl-certfile" in flags, health)
+
+
+def open_development_routes(
+    name: str, vllm: VllmCommand, endpoint: HttpEndpoint | None, environ: Mapping[str, str], additions: Additions
+) -> None:
+    """A sync needs none of them. Sleep mode, and a backend of vLLM's own, have no other routes."""
+    called_for = "enable-sleep-mode" in vllm.flags or vllm.transfer_backend not in (None, BACKEND)
+    if called_for and _DEV_MODE not in environ:
+        additions.env[_DEV_MODE] = "1"
+    has_key = "api-key" in vllm.flags or environ.get("VLLM_API_KEY")
+    guarded = has_key and vllm.transfer_backend in (None, BACKEND)
+    if (
+        environ.get(_DEV_MODE, additions.env.get(_DEV_MODE)) == "1"
+        and endpoint
+        and not (endpoint.on_loopback or guarded)
+    ):
+        additions.notes.append(f"anyone who can reach {endpoint.host}:{endpoint.port} can pause {name}")
 
 
 def enable_sync(vllm: VllmCommand, install: VllmInstall | None, device: Device, additions: Additions) -> None:

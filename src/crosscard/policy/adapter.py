@@ -1,5 +1,6 @@
 """A version that is a LoRA adapter: how its tensors are named, and what a server needs to take one."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Annotated, ClassVar, Literal
@@ -39,12 +40,13 @@ class AdapterRoom(msgspec.Struct, frozen=True):
     dtype: str
     in_use: bool = False
     """Whether the last version was an adapter."""
+    is_policy: bool = True
+    """Whether a request that names no adapter is given this one."""
 
 
 class Probe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """An adapter with these `shapes` that is zero but in `layers`. With no shapes, the probe is over."""
 
-    PREFIX: ClassVar[str] = "crosscard-probe-"
     NUMBERS: ClassVar[int] = 1 << 29
 
     number: Annotated[int, msgspec.Meta(ge=0, lt=1 << 29)]
@@ -55,10 +57,6 @@ class Probe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """What it adds to a layer's output, as a multiple of a typical layer's."""
     after_prompt: bool = False
     """Whether it stays zero for its next step."""
-
-    @property
-    def name(self) -> str:
-        return f"{self.PREFIX}{self.number}"
 
 
 class Probed(msgspec.Struct, frozen=True):
@@ -83,6 +81,11 @@ class AdapterTarget(Target):
     @abstractmethod
     def forget(self) -> None:
         """A version of the base has taken the adapter's place. From now on the adapter adds nothing."""
+
+
+def kind_of(layer: str) -> str:
+    """A layer's name, without its place in the stack."""
+    return re.sub(r"(?<=\.)\d+(?=\.)", "*", layer)
 
 
 def checked_mode(lora: LoraMode) -> LoraMode:

@@ -72,11 +72,9 @@ class BaseAnswer(msgspec.Struct, frozen=True):
     """Whether those come from a quantised checkpoint, whose values need not be the nearest to the original's."""
     lost: bool = False
     """Whether its base holds part of a version, or was discarded."""
-    partial: bool = False
-    """Whether some of its workers went unheard."""
 
 
-def joined(parts: Sequence[BaseAnswer], partial: bool) -> BaseAnswer:
+def joined(parts: Sequence[BaseAnswer]) -> BaseAnswer:
     """One server's answer, from its workers'."""
     return BaseAnswer(
         readings=[each for part in parts for each in part.readings],
@@ -87,7 +85,6 @@ def joined(parts: Sequence[BaseAnswer], partial: bool) -> BaseAnswer:
         noise=max(part.noise for part in parts),
         calibrated=any(part.calibrated for part in parts),
         lost=any(part.lost for part in parts),
-        partial=partial,
     )
 
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from crosscard.errors import UsageError
 from crosscard.link.waiting import GRACE, start_daemon
 from crosscard.sync.receiver import Receiver
-from crosscard.sync.receiver.receiver import PauseRequest
 
 _LOOK_SECONDS = 0.5
 
@@ -17,21 +16,19 @@ _LOOK_SECONDS = 0.5
 class Stager:
     """Takes turns at `receiver` with the server's own thread, which alone may touch the model.
 
-    `attempt` runs a call and reports its error. `on_pause` hands a request to the server's thread, and does not wait.
-    Nor does `on_stage`, which is called as a version begins to arrive.
+    `attempt` runs a call and reports its error. `on_stage` is called as a version begins to arrive, and must not wait.
     """
 
     def __init__(
         self,
         receiver: Receiver,
         attempt: Callable[[Callable[[], None]], object],
-        on_pause: Callable[[PauseRequest], None],
         on_stage: Callable[[], None],
     ) -> None:
-        self._receiver, self._attempt, self._on_pause, self._on_stage = receiver, attempt, on_pause, on_stage
+        self._receiver, self._attempt, self._on_stage = receiver, attempt, on_stage
         self._turn = threading.Lock()
         self._handed_back = threading.Event()
-        self._next: socket.socket | PauseRequest | None = None
+        self._next: socket.socket | None = None
         self._closed = False
         start_daemon(self._run, "crosscard-stage", stop=self.close)
 
@@ -57,9 +54,7 @@ class Stager:
                 self._next = None
                 if not self._closed:
                     self._attempt(self._stage)
-            if isinstance(self._next, PauseRequest):
-                self._on_pause(self._next)
-            if not isinstance(self._next, socket.socket):
+            if self._next is None:
                 self._handed_back.wait(_LOOK_SECONDS)
                 continue
             with contextlib.suppress(ValueError):  # closed meanwhile

@@ -97,12 +97,6 @@ class Staged(Message, frozen=True):
     """The receiver holds those frames. It says `Ready` once it may write, and the version goes on as after `Begin`."""
 
 
-class Pause(Message, frozen=True):
-    """Asks a receiver that can reach its server's engine to have it commit, pausing in this mode."""
-
-    mode: Annotated[str, msgspec.Meta(max_length=16)]
-
-
 class Begin(Message, frozen=True):
     """A version is coming."""
 
@@ -166,13 +160,3 @@ class Commit(Message, frozen=True):
     """Every receiver holds the version."""
 
     report: Report
-
-
-class Resumed(Message, frozen=True):
-    """The answer to `Pause`, after `Commit`."""
-
-    pause_seconds: float | None = None
-    drain_seconds: float = 0.0
-    """The part of the pause that went to waiting for running requests."""
-    fallback: str | None = None
-    """Why the version went through the server's own reload."""

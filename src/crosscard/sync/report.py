@@ -1,10 +1,15 @@
 """What one sync did."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 Mode = Literal["dense", "delta"]
 Verified = Literal["weights", "transfer", "nothing"]
+"""From the strongest down."""
+
+
+def weaker(one: Verified, other: Verified) -> Verified:
+    return max(one, other, key=get_args(Verified).index)
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ import msgspec
 import torch
 
 from crosscard.errors import CrosscardError, UsageError
-from crosscard.protocol import Decoded, ServerControl
 from crosscard.sync.sender import sharded
 from crosscard.sync.weights import device_of, is_sharded
 from crosscard.trainer import scoring
+from crosscard.trainer.server import Server
 
 T = TypeVar("T")
 
@@ -28,7 +28,9 @@ class Answer(msgspec.Struct, frozen=True):
 
     prompt: list[int]
     scores: list[float]
-    decoded: Decoded
+    made: list[int]
+    """The tokens that it went on with."""
+    made_scores: list[float]
 
 
 class Gap(NamedTuple):
@@ -70,15 +72,14 @@ class Schedule:
         self._paid_at = max(self._paid_at, started) + (time.monotonic() - started) / _SHARE_OF_TIME
 
 
-def ask(server: ServerControl, model: torch.nn.Module, seed: int = 0) -> Answer:
-    prompt = scoring.tokens_for(model, seed, room=server.context - _DECODED)
-    name = server.policy_name()
-    return Answer(prompt, server.score(prompt, name), server.decode(prompt, _DECODED, name, seed))
+def ask(server: Server, model: torch.nn.Module, seed: int = 0) -> Answer:
+    prompt = scoring.tokens_for(model, seed, room=server.status.context - _DECODED)
+    return Answer(prompt, server.score(prompt), *server.decode(prompt, _DECODED, seed))
 
 
 def gap_of(model: torch.nn.Module, answer: Answer, noise: float | None) -> Gap:
     """Score with `model`, as every rank of a sharded one must."""
-    tokens = answer.prompt + answer.decoded.tokens
+    tokens = answer.prompt + answer.made
     try:
         own = scoring.score(model, tokens)
         blurred = own if noise is None else scoring.score(model, tokens, noise)
@@ -89,7 +90,7 @@ def gap_of(model: torch.nn.Module, answer: Answer, noise: float | None) -> Gap:
             f"The check could not run {type(model).__name__} on {len(tokens)} tokens ({type(error).__name__}: "
             f"{error!s:.200}). Pass the language model itself, or turn the check off with check=None."
         ) from error
-    apart, blur = (own - torch.tensor(answer.scores + answer.decoded.scores)).abs(), (own - blurred).abs()
+    apart, blur = (own - torch.tensor(answer.scores + answer.made_scores)).abs(), (own - blurred).abs()
     scored = len(answer.scores)
     allowed = _MARGIN * max(typical(blur), typical(blur[scored:]))
     return Gap(float(apart.mean()), typical(apart[:scored]), typical(apart[scored:]), allowed)

@@ -1,17 +1,19 @@
 """Proves that a server computes with an adapter, by writing large ones where no user's request can meet them."""
 
 import random
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from msgspec.structs import replace
 
-from crosscard.policy.adapter import A, Probe, Shapes
-from crosscard.protocol import AdapterControl
+from crosscard.policy.adapter import A, Probe, Shapes, kind_of
+from crosscard.protocol import Answer, WriteProbe
+from crosscard.text import printable
 from crosscard.trainer.check import typical
+from crosscard.trainer.member import Member
 
 _PROMPT = 2
 _DECODED = 10
@@ -34,32 +36,37 @@ _IN_DECODING = (
 )
 
 
-def obstacle(server: AdapterControl, shapes: Shapes) -> str | None:
-    """Why `server` cannot hold an adapter of these shapes, where it could take them merged."""
-    with _probing(server, shapes) as probe:
-        return server.write_probe(probe).obstacle
+def obstacle(member: Member[Any], shapes: Shapes) -> str | None:
+    """Why `member` cannot hold an adapter of these shapes, where it could take them merged."""
+    with _probing(member, shapes) as probe:
+        found = _write(member, probe).obstacle
+    return found and printable(f"{member.url}: {found}")
 
 
-def disproof(server: AdapterControl, shapes: Shapes, tokens: Sequence[int]) -> str | None:
-    """How `server` fails to compute with an adapter of these shapes, or None where it does so on each kind of layer."""
+def disproof(member: Member[Any], shapes: Shapes, tokens: Sequence[int]) -> str | None:
+    """How `member` fails to compute with an adapter of these shapes, or None where it does so on each kind of layer."""
     failed = defaultdict(list)
-    with _probing(server, shapes) as probe:
-        silent = set(server.write_probe(probe).silent)
+    with _probing(member, shapes) as probe:
+        silent = set(_write(member, probe).silent)
         layers = (name.removesuffix(A) for name in shapes if name.endswith(A))
         for kind, members in _kinds(layer for layer in layers if layer not in silent).items():
-            if failure := _failure(server, replace(probe, layers=members), tokens):
+            if failure := _failure(member, replace(probe, layers=members), tokens):
                 failed[failure].append(repr(kind))
     if not failed:
         return None
     told = ". Its matrices for ".join(how.format(layers=", ".join(kinds)) for how, kinds in failed.items())
-    return f"The server at {server.url} holds an adapter, but does not compute with it: its matrices for {told}."
+    return f"The server at {member.url} holds an adapter, but does not compute with it: its matrices for {told}."
 
 
 @contextmanager
-def _probing(server: AdapterControl, shapes: Shapes) -> Iterator[Probe]:
+def _probing(member: Member[Any], shapes: Shapes) -> Iterator[Probe]:
     probe = Probe(random.SystemRandom().randrange(Probe.NUMBERS), dict(shapes))
     yield probe  # after a failure it stays: no request names it, and the next probe takes its place
-    server.write_probe(Probe(probe.number))
+    _write(member, Probe(probe.number))
+
+
+def _write(member: Member[Any], probe: Probe) -> Answer:
+    return member.ask(WriteProbe(probe), "take a probe")
 
 
 def _kinds(layers: Iterable[str]) -> dict[str, list[str]]:
@@ -69,25 +76,20 @@ def _kinds(layers: Iterable[str]) -> dict[str, list[str]]:
     return kinds
 
 
-def kind_of(layer: str) -> str:
-    """A layer's name, without its place in the stack."""
-    return re.sub(r"(?<=\.)\d+(?=\.)", "*", layer)
-
-
-def _failure(server: AdapterControl, probe: Probe, tokens: Sequence[int]) -> str | None:
+def _failure(member: Member[Any], probe: Probe, tokens: Sequence[int]) -> str | None:
     """A probe that only decoding meets must move it. Under one that is always there, scoring must agree with it.
 
     How large a probe must be to stand clear of rounding depends on the model, so it grows until it does.
     """
 
     def gap(decoding: Probe, scoring: Probe, seed: int) -> float:
-        server.write_probe(decoding)
-        decoded = server.decode(tokens[:_PROMPT], _DECODED, probe.name, seed)
+        _write(member, decoding)
+        made, decoded = member.server.decode(tokens[:_PROMPT], _DECODED, seed, probe.number)
         if scoring is not decoding:
-            server.write_probe(scoring)
-        text = [*tokens[:_PROMPT], *decoded.tokens, *tokens, *tokens][: min(_SCORED, server.context - 1)]
-        scored = server.score(text, probe.name)[_PROMPT - 1 :][: len(decoded.scores)]
-        return typical((torch.tensor(decoded.scores) - torch.tensor(scored))[1:].abs())  # the first is the prompt's
+            _write(member, scoring)
+        text = [*tokens[:_PROMPT], *made, *tokens, *tokens][: min(_SCORED, member.server.status.context - 1)]
+        scored = member.server.score(text, probe.number)[_PROMPT - 1 :][: len(decoded)]
+        return typical((torch.tensor(decoded) - torch.tensor(scored))[1:].abs())  # the first is the prompt's
 
     for seed, gain in enumerate(_GAINS):
         probe = replace(probe, gain=gain)
@@ -100,4 +102,5 @@ def _failure(server: AdapterControl, probe: Probe, tokens: Sequence[int]) -> str
             return None
         if seed and not (effect < _CLEAR_EFFECT and disagreement < _CLEAR_EFFECT):
             break
-    return _ALWAYS if max(effect, disagreement) < _CLEAR_EFFECT / 10 else _IN_DECODING
+    acts = max(effect, disagreement) > _CLEAR_EFFECT / 10 or disagreement > _MARGIN * max(effect, _LEAST_EFFECT)
+    return _IN_DECODING if acts else _ALWAYS

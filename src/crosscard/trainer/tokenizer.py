@@ -54,7 +54,7 @@ def load(folder: Path) -> Any:
     try:
         found = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # each tokenizer's library has errors of its own
-        if "trust_remote_code" in str(error):
+        if "auto_map" in (saved.read(str(folder), None, "tokenizer_config.json") or {}):  # it names code of its own
             return None
         raise UsageError(
             f"transformers cannot read the tokenizer in {folder} ({error!s:.200}). Save it again, or go on without "

@@ -31,7 +31,7 @@ class Broadcast:
         engines = self._trainer.vllm_engines
         if self._trainer.args.ds.lora.rank > 0:
             raise UsageError("crosscard does not sync OpenRLHF's LoRA, nor does OpenRLHF. Set --ds.lora.rank 0.")
-        if not all(hasattr(engine, "crosscard_rpc") for engine in engines):
+        if not all(hasattr(engine, "crosscard_answer") for engine in engines):
             raise UsageError("The engines were made without crosscard. Call enable_openrlhf() before they are.")
         # As in OpenRLHF's own sync, running requests go on under the new weights.
         self._sync = ActorSync(engines, "continue", self._options)
@@ -52,7 +52,8 @@ class Broadcast:
         ds, sync = self._trainer.args.ds, self._sync
         model, held_whole = self._trainer.actor.model.module, ds.zero_stage != 3 and ds.tensor_parallel_size == 1
         if sync:
-            sync.describe(model.config, model if held_whole and ds.ring_attn_size == 1 else None)
+            sync.policy.config = model.config
+            sync.policy.model = model if held_whole and ds.ring_attn_size == 1 else None
         if held_whole:
             return sync.send(self._tensors()) if sync else None
         if self._manifest is None:  # a shard does not always know its tensor's shape

@@ -2,8 +2,8 @@
 
 from openrlhf.trainer.ray.vllm_worker_wrap import WorkerWrap
 
-from crosscard.integrations.vllm.actors.extension import ActorExtension
+from crosscard.integrations.vllm.extension import WorkerExtension
 
 
-class OpenRLHFExtension(WorkerWrap, ActorExtension):  # type: ignore[misc]
+class OpenRLHFExtension(WorkerWrap, WorkerExtension):  # type: ignore[misc]
     """OpenRLHF's calls, and crosscard's."""

@@ -96,6 +96,11 @@ class Adapter:
             self._copy = AdapterCopy(self._a, self._b, scales, dtype)
         return self._copy.refreshed()
 
+    @property
+    def copy(self) -> AdapterTensors | None:
+        """What `tensors` last gave, where that is a copy."""
+        return self._copy.tensors if self._copy else None
+
     def _reshard(self) -> None:
         """A forward pass can leave FSDP2's gathered copies in the parameters' place."""
         for module in self._fsdp:

@@ -1,5 +1,6 @@
 """The frozen base under a PEFT model's adapter, and how it stands to the servers'."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import compress
@@ -64,12 +65,10 @@ class Quantised(NamedTuple):
         device = next(iter((*self.layer.parameters(), *self.layer.buffers()))).device
         # Given an input that needs no gradient, bitsandbytes may pack its weights for a CPU, past training them.
         units = torch.nn.functional.one_hot(wanted, self.inputs).to(device, dtype).requires_grad_()
-        bias, self.layer.bias = getattr(self.layer, "bias", None), None
-        try:
-            with torch.no_grad():
-                return self.layer.forward(units).float().cpu()[among, rows]  # type: ignore[no-any-return]
-        finally:
-            self.layer.bias = bias
+        layer = copy.copy(self.layer)  # the trainer may be running it, on another thread
+        layer._parameters, layer._buffers, layer.bias = dict(layer._parameters), dict(layer._buffers), None
+        with torch.no_grad():
+            return layer.forward(units).float().cpu()[among, rows]  # type: ignore[no-any-return]
 
 
 class Base:
@@ -171,7 +170,7 @@ class _Evidence:
 
     def judge(self, name: str, own: torch.Tensor | Quantised, dtype: torch.dtype, changed: bool) -> str:
         readings = self._readings[name]
-        if name in self._spare or (not readings and self._answer.partial):
+        if name in self._spare:
             return "equal"
         if not readings:
             return "equal" if isinstance(own, torch.Tensor) and not own.numel() else "absent"

@@ -40,7 +40,7 @@ class AdapterCopy:
                 stack = torch.empty(sum(rows), rank, dtype=dtype, device=device)
                 self._stacks.append((list(matrices.values()), scale, stack))
                 copies.update(zip(matrices, stack.split(rows), strict=True))
-        self._tensors = _Tensors({name: copies[name] for name in (*a, *b)})
+        self.tensors = _Tensors({name: copies[name] for name in (*a, *b)})
 
     def suits(self, scales: list[float], dtype: torch.dtype) -> bool:
         """Whether these are still the same, and the model has not gone to another device."""
@@ -50,4 +50,4 @@ class AdapterCopy:
         torch._foreach_copy_(self._a_copies, self._a)
         for matrices, scale, stack in self._stacks:
             stack.copy_(torch.cat(matrices).mul_(scale))
-        return self._tensors
+        return self.tensors

@@ -1,11 +1,12 @@
 """Keeps the weights of SGLang servers equal to a trainer's. Needs no SGLang where it runs."""
 
 from crosscard.errors import UsageError
-from crosscard.integrations.peft.sync import LoraSync
-from crosscard.integrations.sglang.server import KEY_VARIABLE, SGLangControl
+from crosscard.integrations.peft.lora import LoraConverter
+from crosscard.integrations.sglang.server import KEY_VARIABLE, SGLangServer
+from crosscard.trainer.sync import Sync
 
 
-class SGLangSync(LoraSync[SGLangControl]):
+class SGLangSync(Sync[SGLangServer]):
     """Syncs weights to one or more SGLang servers, none of which generates from a part of a version.
 
     The arguments are those of `VLLMSync`. `api_key` is the server's admin key, and defaults to SGLANG_ADMIN_API_KEY.
@@ -13,16 +14,11 @@ class SGLangSync(LoraSync[SGLangControl]):
     """
 
     _key_variable = KEY_VARIABLE
+    _converter_kind = LoraConverter
 
-    @property
-    def model_name(self) -> str:
-        """The `model` to name in a request, to generate from what was sent."""
-        self._inspect_new_servers()
-        return next(iter(self._replicas.present.values())).model_name
-
-    def _control(self, url: str, timeout: float) -> SGLangControl:
-        if self._lora == "adapter":
+    def _server(self, url: str, timeout: float, api_key: str | None) -> SGLangServer:
+        if self.converter.lora == "adapter":
             raise UsageError(
                 "lora is 'adapter', and crosscard sends SGLang merged weights only. Give 'merge' or 'auto'."
             )
-        return SGLangControl(url, timeout, self._api_key)
+        return SGLangServer(url, timeout, api_key)

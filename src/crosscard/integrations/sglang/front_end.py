@@ -1,168 +1,155 @@
-"""The plugin's part in SGLang's HTTP process, which admits requests and so is where a pause begins.
-
-SGLang's own order of an update takes five requests, waits for running requests even to look at the weights, and leaves
-the server paused if its trainer dies on the way. Here a commit is one request, which runs to its end.
-"""
+"""The plugin's part in SGLang's HTTP process, which admits requests and so is where a pause begins."""
 
 import asyncio
-import logging
+import base64
+import math
 import time
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 import msgspec
+import psutil
+import sglang
 from msgspec.structs import replace
 from sglang.srt import runtime_context
 from sglang.srt.managers import io_struct
 
-from crosscard.errors import CrosscardError, DeadlineError, UsageError
+from crosscard.errors import UsageError
 from crosscard.integrations import patching
 from crosscard.integrations.sglang import WORKER_HANDLER
-from crosscard.integrations.sglang.control import Answer, Call, Status
-
-logger = logging.getLogger("sglang.crosscard")
+from crosscard.integrations.sglang.target import logger
+from crosscard.protocol import Answer, Call, Decoded, Generate, Look, PauseMode, Status
+from crosscard.server import asgi, stamps
+from crosscard.server.agent import Agent
+from crosscard.server.engine import NO_VERSION, FrontEndEngine
+from crosscard.server.gate import FrontEnd, Gate
 
 _POLL_SECONDS = 0.001
 _ABORT_SECONDS = 0.1
 
 
-class FrontEnd:
-    """Answers a trainer's calls. `manager` is SGLang's `TokenizerManager`."""
+class SGLangEngine(FrontEndEngine, FrontEnd):
+    """`manager` is SGLang's `TokenizerManager`."""
 
     def __init__(self, manager: Any) -> None:
-        self._manager = manager
-        self.torn = False
-        """Whether any rank holds part of a version."""
-        self._holds_pause = False
-        """Whether the server is paused only because a sync failed."""
-        self._committing = asyncio.Lock()
-        self._turn = 0
-        """A commit that is draining gives up once this has moved on."""
+        super().__init__()
+        self._manager, self.agent, self._gate = manager, Agent(self, logger), Gate(self)
+        self._label: str | None = None
+        self._obstacle = _obstacle()
+        if self._obstacle is None:
+            serving = runtime_context.get_serving()
+            self.agent.attend(f"sglang-{serving.host}-{serving.port}.sock")
 
-    async def answer(self, payload: object) -> Any:
-        manager = self._manager
-        try:
-            answer = await self._answer(msgspec.convert(payload, Call))
-        except Exception as error:
-            if not isinstance(error, CrosscardError | msgspec.ValidationError):
-                logger.exception("crosscard could not answer its trainer")
-            answer = Answer(error=(type(error).__name__, str(error)))
-        starting = manager.server_status.name == "Starting"
-        answer = replace(answer, model_name=manager.served_model_name, starting=starting, paused=manager.is_pause)
-        return io_struct.PluginWeightUpdateReqOutput(success=True, message=msgspec.json.encode(answer).decode())
+    async def serve(self, scope: asgi.Event, receive: asgi.Receive, send: asgi.Send, app: asgi.App) -> None:
+        await self._gate.serve(asgi.Request(scope, receive, send), app)
 
-    async def _answer(self, call: Call) -> Answer:
-        if refusal := _refusal():
-            raise UsageError(refusal)
-        if call.call == "ping":
-            return Answer()
-        if call.call == "score":
-            return Answer(scores=await self._score(call.tokens))
-        if call.call == "decode":
-            return await self._decode(call)
-        if call.call == "status":
-            return Answer(workers=await self._ask_ranks(call), context=self._manager.max_req_input_len - 1)
-        self._turn += 1
-        # A call that is cancelled halfway would put the schedulers' replies out of step, or leave a pause behind.
-        return await asyncio.shield(self._in_turn(call, self._turn))
+    async def reply(self, payload: object) -> Any:
+        message = msgspec.json.encode(await self.answer(payload)).decode()
+        return io_struct.PluginWeightUpdateReqOutput(success=True, message=message)
 
-    async def _in_turn(self, call: Call, turn: int) -> Answer:
-        async with self._committing:
-            if call.call == "commit":
-                return await self._commit(call, turn)
-            if call.call == "halt":
-                self._holds_pause |= not self._manager.is_pause
-                await self._pause(replace(call, pause="abort"), turn)
-                return Answer(workers=await self._ask_ranks(call))
-            return Answer(workers=await self._ask_ranks(call) if call.call == "prepare" else [])
+    async def ask_agents(self, call: Call) -> Answer:
+        if self._obstacle or isinstance(call, Look):
+            return Answer(self.agent.status)
+        return await asyncio.to_thread(self.agent.answer, call)
 
-    async def _commit(self, call: Call, turn: int) -> Answer:
-        manager, started = self._manager, time.perf_counter()
-        was_running, workers = not manager.is_pause, []
-        try:
-            if call.pause:
-                await self._pause(call, turn)
-            drained = time.perf_counter()
-            workers = await self._ask_ranks(call)
-        finally:
-            written = bool(workers) and not any(each.error for each in workers)
-            if written:
-                manager._update_weight_version_if_provided(str(workers[0].version))
-            if self.torn:
-                self._holds_pause |= not manager.is_pause
-                manager.is_pause = True
-            elif (call.pause and was_running) or (written and (call.pause or self._holds_pause) and _fit(workers)):
-                self._holds_pause = False
-                await manager.continue_generation(io_struct.ContinueGenerationReqInput(torch_empty_cache=False))
-        if call.pause is None:
-            return Answer(workers=workers)
-        if manager.mm_processor is not None:
-            manager.mm_processor.clear_preprocess_cache()
-        return Answer(workers=workers, pause_seconds=time.perf_counter() - started, drain_seconds=drained - started)
+    def describe(self, status: Status) -> Status:
+        manager, patches = self._manager, patching.merged([patching.states("sglang"), status.patches])
+        return replace(
+            status,
+            release=sglang.__version__,
+            model_name=manager.served_model_name,
+            checkpoint=manager.model_path,
+            dtype=str(manager.model_config.dtype),
+            context=manager.max_req_input_len - 1,
+            starting=manager.server_status.name == "Starting",
+            patches=patches,
+            refusal=self._obstacle or patching.refusal(patches),
+        )
 
-    async def _pause(self, call: Call, turn: int) -> None:
-        """Return once nothing generates, and no request holds any cache."""
-        manager = self._manager
-        was_paused, manager.is_pause = manager.is_pause, True  # new requests wait for this
-        try:
-            if call.pause in ("wait", "abort") and await manager.model_update_lock.is_locked():
-                if was_paused:  # and so may have kept requests, which must run to end
-                    if not _fit(await self._ask_ranks(Call("status"))):
-                        return
-                    resume = io_struct.ContinueGenerationReqInput(torch_empty_cache=False)
-                    await manager._async_dispatch_to_scheduler(resume)
-                await self._drain(call, turn)
-        finally:
-            if manager.is_pause:
-                await manager.pause_generation(io_struct.PauseGenerationReqInput(mode="retract"))
+    async def generate(self, call: Generate) -> Decoded:
+        neutral = {"temperature": 1.0, "top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+        request = io_struct.GenerateReqInput(
+            input_ids=call.prompt,
+            sampling_params=neutral | {"max_new_tokens": call.count, "ignore_eos": True},
+            return_logprob=True,
+            **({} if call.count else {"logprob_start_len": 0}),
+        )
+        facts = [reply async for reply in self._manager.generate_request(request)][-1]["meta_info"]
+        found = facts["output_token_logprobs"] if call.count else facts["input_token_logprobs"][1:]
+        scores = [score if score is not None and math.isfinite(score) else None for score, *_ in found]
+        return Decoded([token for _, token, *_ in found], scores)
 
-    async def _drain(self, call: Call, turn: int) -> None:
-        manager, deadline, abort_at = self._manager, time.monotonic() + call.seconds, 0.0
-        while await manager.model_update_lock.is_locked():  # which each running request holds
-            if turn != self._turn:
-                raise CrosscardError("The trainer gave up while the server drained. Sync again.")
-            if not manager.is_pause:
-                raise CrosscardError("Someone resumed the server during the sync. Sync again.")
-            if time.monotonic() > deadline:
-                raise DeadlineError(
-                    f"The server's requests did not end within {call.seconds:g} s. Raise the timeout, or pause with "
-                    "'abort' or 'keep'."
-                )
-            if call.pause == "abort" and time.monotonic() >= abort_at:  # again, for those that were being tokenised
-                abort_at = time.monotonic() + _ABORT_SECONDS
-                manager.abort_request(abort_all=True)
-            await asyncio.sleep(_POLL_SECONDS)
+    def is_own(self, request: asgi.Request) -> bool:
+        """SGLang warms up by a request to itself, and ends if that fails."""
+        if self._manager.server_status.name != "Starting":
+            return False
+        return any(tuple(each.laddr) == tuple(request.scope["client"]) for each in psutil.Process().net_connections())
 
-    async def _ask_ranks(self, call: Call) -> list[Status]:
+    def stamping(self, replies: AsyncIterator[Any]) -> AsyncIterator[Any]:
+        """SGLang keeps the spans itself, but its OpenAI routes show only the first choice's."""
+        wanted = stamps.wanted.get()
+
+        async def passing(spans: dict[int, Any]) -> AsyncIterator[Any]:
+            try:
+                async for reply in replies:
+                    each = enumerate(reply) if isinstance(reply, list) else [(reply.get("index", 0), reply)]
+                    spans.update({index: one["meta_info"].get("weight_versions", []) for index, one in each})
+                    yield reply
+            finally:
+                await replies.aclose()  # type: ignore[attr-defined]
+
+        return replies if wanted is None else passing(wanted.spans)
+
+    def is_paused(self) -> bool:
+        return bool(self._manager.is_pause)
+
+    def clear_caches(self, mode: PauseMode) -> bool:
+        """Each rank clears its own prefix cache as it writes."""
+        if self._manager.mm_processor is not None:
+            self._manager.mm_processor.clear_preprocess_cache()
+        return True
+
+    def call_workers(self, call: bytes) -> Sequence[bytes]:
+        return self._wait(self._call_ranks(call))
+
+    def publish(self, label: str) -> None:
+        # Another update may have brought a label of its own.
+        if label != NO_VERSION or self._manager.config_value("weight_version") == self._label:
+            self._wait(self._manager.update_weight_version(io_struct.UpdateWeightVersionReqInput(new_version=label)))
+        self._label = label
+
+    async def _call_ranks(self, call: bytes) -> list[bytes]:
         self._manager.auto_create_handle_loop()
-        request = io_struct.PluginWeightUpdateReqInput(handler=WORKER_HANDLER, payload=msgspec.to_builtins(call))
-        (reply,) = await asyncio.shield(self._manager.plugin_weight_update_communicator(request))
+        payload = {"call": base64.b64encode(call).decode()}
+        request = io_struct.PluginWeightUpdateReqInput(handler=WORKER_HANDLER, payload=payload)
+        (reply,) = await self._manager.plugin_weight_update_communicator(request)
         if not reply.success:
             raise UsageError(f"SGLang's schedulers have not loaded crosscard's plugin: {reply.message}. See its log.")
-        workers = msgspec.json.decode(reply.message, type=list[Status])
-        self.torn = any(each.torn for each in workers)
-        return workers
+        return msgspec.json.decode(reply.message, type=list[bytes])
 
-    async def _score(self, tokens: list[int]) -> list[float | None]:
-        facts = await self._generate(tokens, {"max_new_tokens": 0, "temperature": 0}, logprob_start_len=0)
-        return [score for score, *_ in facts["input_token_logprobs"][1:]]
+    async def _pause(self, mode: PauseMode) -> None:
+        """SGLang's own pause leaves out the requests that are still being tokenised."""
+        manager, abort_at = self._manager, 0.0
+        was_paused, manager.is_pause = manager.is_pause, True  # new requests wait for this
+        if mode in ("wait", "abort"):
+            if was_paused and await manager.model_update_lock.is_locked():  # it has kept requests, which must end
+                await manager._async_dispatch_to_scheduler(
+                    io_struct.ContinueGenerationReqInput(torch_empty_cache=False)
+                )
+            while manager.is_pause and await manager.model_update_lock.is_locked():  # each running request holds it
+                if mode == "abort" and time.monotonic() >= abort_at:
+                    abort_at = time.monotonic() + _ABORT_SECONDS
+                    manager.abort_request(abort_all=True)
+                await asyncio.sleep(_POLL_SECONDS)
+        if manager.is_pause:
+            await manager.pause_generation(io_struct.PauseGenerationReqInput(mode="retract"))
 
-    async def _decode(self, call: Call) -> Answer:
-        neutral = {"temperature": 1.0, "top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
-        facts = await self._generate(call.tokens, neutral | {"max_new_tokens": call.count, "ignore_eos": True})
-        made = facts["output_token_logprobs"]
-        return Answer(scores=[score for score, *_ in made], tokens=[token for _, token, *_ in made])
-
-    async def _generate(self, tokens: list[int], sampling: dict[str, Any], **options: Any) -> Any:
-        """Through this route, as `/generate` may want another key."""
-        request = io_struct.GenerateReqInput(input_ids=tokens, sampling_params=sampling, return_logprob=True, **options)
-        return [reply async for reply in self._manager.generate_request(request)][-1]["meta_info"]
+    async def _resume(self) -> None:
+        resume = type(self._manager).continue_generation.__wrapped__  # without the guard, which would wait for us
+        await resume(self._manager, io_struct.ContinueGenerationReqInput(torch_empty_cache=False))
 
 
-def _fit(workers: list[Status]) -> bool:
-    return not any(each.torn or each.asleep for each in workers)
-
-
-def _refusal() -> str | None:
+def _obstacle() -> str | None:
     """Only one process may admit requests, and its schedulers must all answer as one."""
     parallel = runtime_context.get_parallel()
     sizes = {
@@ -176,4 +163,4 @@ def _refusal() -> str | None:
             return f"The server has {flag} {size}, and crosscard syncs SGLang only with 1. Run several servers instead."
     if (mode := runtime_context.get_disagg().disaggregation_mode) != "null":
         return f"The server has --disaggregation-mode {mode}, and crosscard syncs only one that prefills and decodes."
-    return patching.refusal(patching.states("sglang"))
+    return None

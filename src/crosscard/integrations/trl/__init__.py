@@ -13,17 +13,21 @@ _OLDEST = (1, 11)
 
 def enable_trl(
     *,
+    overlap: bool | EllipsisType = ...,
     exclude: str | Iterable[str] | EllipsisType | None = ...,
     rename: Callable[[str], str] | EllipsisType | None = ...,
     check: Literal["warn", "raise"] | EllipsisType | None = ...,
     api_key: str | EllipsisType | None = ...,
     lora: Literal["auto", "adapter", "merge"] | EllipsisType = ...,
 ) -> None:
-    """Call before making a model or a trainer. The arguments are `VLLMSync`'s; a later call changes those it gives."""
+    """Call before making a model or a trainer. A later call changes the arguments that it gives.
+
+    With `overlap`, GRPO and RLOO generate their next batch while they train on this one. The others are `VLLMSync`'s.
+    """
     install()
     from crosscard.integrations.trl import options
 
-    options.choose(exclude=exclude, rename=rename, check=check, api_key=api_key, lora=lora)
+    options.choose(overlap, exclude=exclude, rename=rename, check=check, api_key=api_key, lora=lora)
     if refusal := patching.refusal(patching.states("trl")):
         raise UsageError(refusal)
 
@@ -40,9 +44,10 @@ def install() -> None:
             f"crosscard.enable_trl() needs TRL 1.11 or later, and found TRL {trl.__version__}, which has a server "
             "and a weight sync of its own. Run `pip install --upgrade trl`."
         )
-    from crosscard.integrations.trl import client, devices, lora, trainer
+    from crosscard.integrations.trl import api_key, asynchronous, client, devices, generation, trainer
 
-    client.install()
-    devices.install()
-    lora.install()
-    trainer.install()
+    devices.trainer_cards()  # refuse a bad value before any card is touched
+    for patch in client.CLIENT, devices.DEVICE_MAP, generation.LORA, trainer.TRAINER, trainer.WITHOUT_VLLM:
+        patch.apply_now()
+    for patch in asynchronous.ASYNC, api_key.REQUESTS, api_key.ROLLOUTS:
+        patch.apply()

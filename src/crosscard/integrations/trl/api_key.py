@@ -1,16 +1,44 @@
 """Gives TRL's own requests the server's API key."""
 
 import functools
-import sys
 from collections.abc import Callable
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
+from crosscard.integrations.patching import ALL_TRL, Patch
 from crosscard.integrations.trl import options
 from crosscard.trainer import keys
 
+REQUESTS = Patch(
+    "trl-async-key",
+    "trl",
+    (
+        "trl.generation.async_vllm_client",
+        "trl.experimental.async_grpo.vllm_client",
+        "trl.experimental.async_distillation.vllm_client",
+    ),
+    "An asynchronous trainer's client must send the server's API key.",
+    ALL_TRL,
+    "report",
+    needs=("requests.get", "requests.post"),
+)
+ROLLOUTS = Patch(
+    "trl-rollout-key",
+    "trl",
+    (
+        "trl.trainer.async_grpo_trainer",
+        "trl.experimental.async_grpo.async_rollout_worker",
+        "trl.experimental.async_distillation.async_rollout_worker",
+    ),
+    "So must the process that generates its rollouts.",
+    ALL_TRL,
+    "report",
+    needs=("_child_main", "aiohttp"),
+)
 _VARIABLE = "VLLM_API_KEY"
+_signers: list[Callable[[str], None]] = []
+"""Each has one of those modules sign what goes to a URL."""
 
 
 def chosen() -> str | None:
@@ -26,13 +54,19 @@ def authorise(session: Any, url: str) -> None:
 
 def authorise_async(url: str) -> None:
     """Do the same for the asynchronous trainers, which make their requests without such a session."""
-    for name, module in list(sys.modules.items()):
-        if name.startswith("trl.") and "async" in name:
-            members = vars(module)
-            if "requests" in members:
-                members["requests"] = _signed_requests(url)
-            if {"_child_main", "aiohttp"} <= members.keys():
-                members["_child_main"] = functools.partial(_child_main, name, url, chosen())
+    for sign in _signers:
+        sign(url)
+
+
+@REQUESTS.changes
+def _sign_requests(module: Any) -> None:
+    _signers.append(lambda url: setattr(module, "requests", _signed_requests(url)))
+
+
+@ROLLOUTS.changes
+def _sign_rollouts(module: Any) -> None:
+    start = functools.partial(functools.partial, _child_main, module.__name__)
+    _signers.append(lambda url: setattr(module, "_child_main", start(url, chosen())))
 
 
 def _signing(url: str) -> dict[str, Any]:

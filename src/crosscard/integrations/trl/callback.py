@@ -28,6 +28,8 @@ class SyncCallback(TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         trainer = self._trainer
+        if overlap := getattr(trainer, "_crosscard_overlap", None):
+            overlap.cancel()  # if training was stopped early
         try:
             self._send(args, state.global_step)
         except (CrosscardError, OSError) as error:
@@ -36,9 +38,11 @@ class SyncCallback(TrainerCallback):
             # A script saves its model after `train()`, and must get that far.
             logger.error("The last step did not reach the server. %s", error)
         finally:
-            self.on_evaluate()
+            self._outdate(
+                trainers.known
+            )  # this one too: its sync may have failed, and nothing keeps the server current
             if connection := getattr(trainers.client_of(trainer), "_crosscard", None):
-                connection.release()
+                connection.close()
 
     def _send(self, args: Any, step: int) -> None:
         trainer = self._trainer
@@ -46,9 +50,7 @@ class SyncCallback(TrainerCallback):
             if step % args.weight_sync_steps:
                 trainer._sync_weight()
             return
-        generation = getattr(trainer, "vllm_generation", None)
-        if send := generation.sync_weights if generation else getattr(trainer, "_move_model_to_vllm", None):
-            trainer._last_loaded_step = step  # on every rank, whatever becomes of rank 0's sync
+        if send := trainers.sender_of(trainer):
             send()
 
     @staticmethod

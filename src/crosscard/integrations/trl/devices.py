@@ -1,14 +1,22 @@
 """Keeps a trainer off the server's cards when it can see them."""
 
-import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from crosscard.errors import UsageError
-from crosscard.integrations import patching
+from crosscard.integrations.patching import ALL_TRL, Patch
 
+DEVICE_MAP = Patch(
+    "device-map",
+    "trl",
+    ("transformers.modeling_utils",),
+    "An automatic device map must keep off the server's cards.",
+    ALL_TRL,
+    "refuse",
+)
 _SPREADING_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 _MASKS = ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR", "CUDA_VISIBLE_DEVICES")
 
@@ -51,19 +59,9 @@ def confine(config: Any) -> None:
         config._n_gpu = 1
 
 
-def install() -> None:
-    trainer_cards()  # refuse a bad value before any card is touched
-    patching.apply_now("device-map", _patch)
-
-
-def _patch(module: Any) -> None:
-    load = module.PreTrainedModel.from_pretrained.__func__
-
-    @functools.wraps(load)
-    def from_pretrained(cls: type, *args: Any, **kwargs: Any) -> Any:
-        return load(cls, *args, **placement(kwargs))
-
-    module.PreTrainedModel.from_pretrained = classmethod(from_pretrained)
+@DEVICE_MAP.wraps("PreTrainedModel.from_pretrained")
+def _from_pretrained(load: Callable[..., Any], kind: type, /, *args: Any, **kwargs: Any) -> Any:
+    return load(*args, **placement(kwargs))
 
 
 def _local_rank() -> int:

@@ -5,10 +5,15 @@ from statistics import fmean
 from crosscard.sync.report import Report
 
 _unlogged: list[Report] = []
+_lags: list[int] = []
 
 
 def record(report: Report) -> None:
     _unlogged.append(report)
+
+
+def record_lag(batches: int) -> None:
+    _lags.append(batches)
 
 
 def take() -> dict[str, float]:
@@ -29,5 +34,8 @@ def take() -> dict[str, float]:
     metrics = {name: fmean(each) for name, each in values.items()}
     if _unlogged:
         metrics["crosscard/version"] = _unlogged[-1].version
+    if _lags:
+        metrics["crosscard/lag"] = fmean(_lags)
     _unlogged.clear()
+    _lags.clear()
     return metrics

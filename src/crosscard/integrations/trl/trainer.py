@@ -8,48 +8,86 @@ from types import SimpleNamespace
 from typing import Any
 
 from crosscard.errors import UsageError
-from crosscard.integrations import patching
-from crosscard.integrations.trl import api_key, devices, metrics, trainers
-from crosscard.integrations.trl.client import AsyncWeightTransfer
+from crosscard.integrations.patching import ALL_TRL, Patch
+from crosscard.integrations.trl import api_key, devices, metrics, options, overlap, trainers
 from crosscard.trainer.addresses import server_urls
 
+TRAINER = Patch(
+    "trl-trainer",
+    "trl",
+    ("trl.trainer.base_trainer",),
+    "A trainer must take the launcher's server, keep off `DataParallel`, and log the sync's metrics.",
+    ALL_TRL,
+    "refuse",
+)
+WITHOUT_VLLM = Patch(
+    "trl-without-vllm",
+    "trl",
+    ("trl.generation.vllm_generation",),
+    "TRL's modules must do without vLLM beside them.",
+    ALL_TRL,
+    "report",
+    needs=("is_vllm_available",),
+)
 _SAMPLING_MASKS = "0.28.0"
 
 
-def install() -> None:
-    patching.apply_now("trl-trainer", _patch)
-    patching.apply_now("trl-without-vllm", lambda _: _adapt_modules())
-
-
-def _patch(module: Any) -> None:
+@TRAINER.wraps("_BaseTrainer.__init__")
+def _construct(construct: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
     from transformers import Trainer
 
     from crosscard.integrations.trl.callback import SyncCallback
 
-    base = module._BaseTrainer
-    construct, write_log = base.__init__, base.log
-    signature = inspect.signature(Trainer.__init__)
+    config = inspect.signature(Trainer.__init__).bind_partial(trainer, *args, **kwargs).arguments.get("args")
+    if config is not None:
+        _configure(config)
+    _adapt_modules()
+    construct(*args, **kwargs)
+    if getattr(config, "use_vllm", hasattr(config, "weight_sync_steps")):
+        trainers.known.add(trainer)
+        trainer.add_callback(SyncCallback(trainer))
+        if hasattr(trainer, "_generate_and_score_completions"):
+            _log_versions(trainer)
+        if options.overlap and not hasattr(config, "weight_sync_steps"):  # an asynchronous trainer overlaps by itself
+            _overlap(trainer)
 
-    @functools.wraps(construct)
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        config = signature.bind_partial(self, *args, **kwargs).arguments.get("args")
-        if config is not None:
-            _configure(config)
-        _adapt_modules()
-        construct(self, *args, **kwargs)
-        if getattr(config, "use_vllm", hasattr(config, "weight_sync_steps")):
-            trainers.known.add(self)
-            self.add_callback(SyncCallback(self))
 
-    @functools.wraps(write_log)
-    def log(self: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        logs.update(metrics.take())
-        write_log(self, logs, *args, **kwargs)
-        # An asynchronous trainer has no such connection, and its samples are off-policy by design.
-        if connection := getattr(trainers.client_of(self), "_crosscard", None):
-            connection.watch.logs(logs, self.args, self.model)
+@TRAINER.wraps("_BaseTrainer.log")
+def _log(write_log: Callable[..., None], trainer: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+    logs.update(metrics.take())
+    write_log(logs, *args, **kwargs)
+    # An asynchronous trainer has no such connection, and its samples are off-policy by design.
+    if connection := getattr(trainers.client_of(trainer), "_crosscard", None):
+        connection.watch.logs(logs, trainer.args, trainer.model)
 
-    base.__init__, base.log = __init__, log
+
+def _overlap(trainer: Any) -> None:
+    overlap.correct_for_the_lag(trainer)
+    train = trainer.train
+
+    @functools.wraps(train)
+    def train_overlapped(*args: Any, **kwargs: Any) -> Any:
+        overlap.refuse_serial(trainer)
+        trainer._crosscard_overlap = running = overlap.Overlap(trainer)
+        with running.running():
+            return train(*args, **kwargs)
+
+    trainer.train = train_overlapped
+
+
+def _log_versions(trainer: Any) -> None:
+    """Give the table of completions a column for each sample's version."""
+    generate = trainer._generate_and_score_completions
+
+    def generate_and_score_completions(inputs: Any) -> Any:
+        batch = generate(inputs)
+        connection = getattr(trainers.client_of(trainer), "_crosscard", None)
+        if connection and "extra" in getattr(trainer, "_logs", ()):
+            samples = len(inputs) * trainer.accelerator.num_processes
+            trainer._logs["extra"]["crosscard/version"].extend([connection.sampled] * samples)
+        return batch
+
+    trainer._generate_and_score_completions = generate_and_score_completions
 
 
 def _configure(config: Any) -> None:
@@ -65,7 +103,8 @@ def _configure(config: Any) -> None:
     devices.confine(config)
 
 
-def _adapt_modules() -> None:
+@WITHOUT_VLLM.changes
+def _adapt_modules(_: object = None) -> None:
     """Adapt the TRL modules imported so far. TRL loads each trainer's lazily, but always before it is made."""
     from trl import import_utils
 
@@ -79,8 +118,6 @@ def _adapt_modules() -> None:
             # Online DPO keeps its settings in these even in server mode, and only reads them back.
             members.setdefault("SamplingParams", SimpleNamespace)
             members.setdefault("StructuredOutputsParams", SimpleNamespace)
-        if "WeightTransferClient" in members:
-            members["WeightTransferClient"] = AsyncWeightTransfer
 
 
 def _served_elsewhere(is_installed: Callable[..., bool], module: str) -> Callable[..., bool]:

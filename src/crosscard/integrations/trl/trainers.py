@@ -1,5 +1,6 @@
 """The trainers of this process that generate from a server, and the client through which each syncs."""
 
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet
 
@@ -14,6 +15,12 @@ def client_of(trainer: Any) -> Any:
 
 def owner_of(client: object) -> Any:
     return next((trainer for trainer in known if client_of(trainer) is client), None)
+
+
+def sender_of(trainer: Any) -> Callable[[], None] | None:
+    """What has a synchronous trainer send its weights. Call it on every rank."""
+    generation = getattr(trainer, "vllm_generation", None)
+    return generation.sync_weights if generation else getattr(trainer, "_move_model_to_vllm", None)  # type: ignore[no-any-return,unused-ignore]
 
 
 def runs_alone(trainer: Any) -> bool:

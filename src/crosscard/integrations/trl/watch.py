@@ -2,13 +2,12 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from crosscard.policy.adapter import WHOLE_ADAPTER
-from crosscard.protocol import ServerControl
 from crosscard.sync.report import Report
 from crosscard.trainer.guard import PolicyGuard
 
@@ -29,10 +28,10 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 
 
 class Watch:
-    """Warns of each thing once, for one connection. `servers` are those that hold the last version."""
+    """Warns of each thing once, for one connection. `complain` stops its servers, or warns."""
 
-    def __init__(self, guard: PolicyGuard, servers: Sequence[ServerControl]) -> None:
-        self._guard, self._servers = guard, servers
+    def __init__(self, guard: PolicyGuard, complain: Callable[[str], None]) -> None:
+        self._guard, self._complain = guard, complain
         self._reasons = {"the first sync is dense", WHOLE_ADAPTER}
         self._warned_at = 0.0
 
@@ -46,7 +45,8 @@ class Watch:
     def logs(self, logs: Mapping[str, float], args: Any, model: torch.nn.Module | None) -> None:
         gap, guard = logs.get(_GAP) or 0.0, self._guard
         limit = (_LEAST_GAP + _GAP_PER_NOISE * guard.noise) / min(getattr(args, "temperature", None) or 1.0, 1.0)
-        if guard.mode is None or not gap > max(limit, 2 * self._warned_at):
+        # Samples that lag are from another policy by design.
+        if guard.mode is None or logs.get("crosscard/lag") or not gap > max(limit, 2 * self._warned_at):
             return
         told = f"The server does not sample from the trainer's policy: {_GAP} is {gap:.3g}, "
         told += f"and precision explains {limit:.2g}."
@@ -60,7 +60,7 @@ class Watch:
                 " and ".join(causes),
             )
         else:
-            guard.complain(f"{told} Look at --logprobs-mode, and at what the trainer's model computes.", self._servers)
+            self._complain(f"{told} Look at --logprobs-mode, and at what the trainer's model computes.")
         self._warned_at = gap
 
 

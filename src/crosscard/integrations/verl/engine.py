@@ -51,7 +51,7 @@ class CrosscardCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
                 "disaggregation, and one of these is not that, or started without crosscard's plugin. Set "
                 "rollout.name=vllm, and check that VERL_USE_EXTERNAL_PLUGINS allows crosscard."
             )
-        if refusal := patching.refusal(patching.states("verl")):
+        if refusal := patching.refusal(patching.settled("verl")):
             raise UsageError(refusal)
         servers = list(dict.fromkeys(servers))
         return {"servers": [servers if each["sends"] else None for each in metadata[:actor_wg_world_size]]}, {}
@@ -76,11 +76,11 @@ class CrosscardCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
         if self._sync is None:
             deque(weights, maxlen=0)  # rank 0 needs this rank in its gathers
             return {}
-        self._sync.describe(self.config)  # verl holds its servers paused, so they cannot be asked to generate
+        self._sync.policy.config = self.config  # verl holds its servers paused, so they cannot be asked to generate
         metrics.record(self._sync.send(weights, self._manifest))
-        self._sync.ask_each("clear_kv_cache")
+        self._sync.call_each("clear_kv_cache")
         if global_steps is not None:
-            self._sync.ask_each("set_global_steps", global_steps)
+            self._sync.call_each("set_global_steps", global_steps)
         return metrics.take()
 
     def receive_weights(self, global_steps: int | None = None) -> AsyncIterator[tuple[str, torch.Tensor]] | None:

@@ -2,8 +2,8 @@
 
 from verl.workers.rollout.vllm_rollout.utils import vLLMColocateWorkerExtension
 
-from crosscard.integrations.vllm.actors.extension import ActorExtension
+from crosscard.integrations.vllm.extension import WorkerExtension
 
 
-class VerlExtension(vLLMColocateWorkerExtension, ActorExtension):  # type: ignore[misc]
+class VerlExtension(vLLMColocateWorkerExtension, WorkerExtension):  # type: ignore[misc]
     """verl's calls, and crosscard's."""

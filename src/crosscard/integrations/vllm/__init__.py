@@ -8,21 +8,25 @@ BACKEND = "crosscard"
 def register() -> None:
     from crosscard.integrations.vllm.patches import (
         adapter,
-        commit,
+        core,
         device_offset,
         drain,
-        resume_guard,
+        probe_alone,
+        routes,
         rpc_guard,
+        stamps,
+        worker_calls,  # noqa: F401 (for its rows: a worker applies them)
         worker_mask,
     )
 
     device_offset.install()
     worker_mask.install()
-    drain.install()
-    resume_guard.install()
-    commit.install()
     rpc_guard.install()
-    adapter.install()
+    for patch in (
+        *(drain.DRAIN, core.COMMIT, core.RESUME_GUARD, core.FRONT_END, routes.ROUTES),
+        *(adapter.NAME, adapter.POLICY, adapter.SLOT, probe_alone.PROBE_ALONE, stamps.ENGINE, stamps.FRONT_END),
+    ):
+        patch.apply()
     register_backend()
 
 
@@ -33,7 +37,7 @@ def register_backend() -> None:
     from vllm.distributed.weight_transfer import factory
 
     for name, module, engine in (
-        ("WeightTransferEngineFactory", "engine", "CrosscardEngine"),
+        ("WeightTransferEngineFactory", "backend", "CrosscardEngine"),
         ("WeightTransferTrainerFactory", "trainer_engine", "CrosscardTrainerEngine"),
     ):
         registry = getattr(factory, name, None)

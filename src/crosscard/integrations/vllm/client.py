@@ -1,11 +1,11 @@
 """Keeps the weights of vLLM servers equal to a trainer's. Needs no vLLM where it runs."""
 
-from crosscard.integrations.peft.sync import LoraSync
-from crosscard.integrations.vllm.server import VLLMControl
-from crosscard.policy.adapter import AdapterRoom
+from crosscard.integrations.peft.lora import LoraConverter
+from crosscard.integrations.vllm.server import VLLMServer
+from crosscard.trainer.sync import Sync
 
 
-class VLLMSync(LoraSync[VLLMControl]):
+class VLLMSync(Sync[VLLMServer]):
     """Syncs weights to one or more vLLM servers, none of which generates from a part of a version.
 
     `url`, `address` and `transport` default to CROSSCARD_SERVER_URL, CROSSCARD_ADDRESS and CROSSCARD_TRANSPORT, and
@@ -19,28 +19,10 @@ class VLLMSync(LoraSync[VLLMControl]):
     which also stops the server until a sync succeeds, `warn`, or with None, not to look.
 
     Of a PEFT model, `lora` sends the `adapter` alone, to servers with --enable-lora, or a `merge` of it into the base.
-    `auto` takes the first where the servers and the model allow it. Name `model_name` in each request.
+    `auto` takes the first where the servers and the model allow it.
     """
 
-    _base_name: str | None = None
+    _converter_kind = LoraConverter
 
-    @property
-    def model_name(self) -> str:
-        """The `model` to name in a request, to generate from what was sent.
-
-        Before any sync it is the adapter's, where the servers may be sent one. That name serves whatever is sent later.
-        """
-        self._inspect_new_servers()
-        servers = list(self._replicas.present.values())
-        rooms = [room for room in map(self._room, servers) if room]
-        undecided = self._spent is None and self._handle is None and self._lora != "merge"
-        if len(rooms) == len(servers) and (self._policy.adapter or undecided):
-            return rooms[0].name
-        self._base_name = self._base_name or servers[0].base_name()
-        return self._base_name
-
-    def _room(self, server: VLLMControl) -> AdapterRoom | None:
-        return server.status.adapter
-
-    def _control(self, url: str, timeout: float) -> VLLMControl:
-        return VLLMControl(url, timeout, self._api_key)
+    def _server(self, url: str, timeout: float, api_key: str | None) -> VLLMServer:
+        return VLLMServer(url, timeout, api_key)

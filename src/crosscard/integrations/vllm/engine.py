@@ -1,65 +1,210 @@
-"""The worker side of the weight-transfer backend `crosscard`. vLLM imports it only where that backend is chosen."""
+"""vLLM's engine, as an `Agent` drives it."""
 
-from collections.abc import Callable
-from typing import Any
+import asyncio
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
-import torch
-from vllm.distributed.weight_transfer.base import WeightTransferEngine
+import msgspec
 
-from crosscard.integrations.vllm.patches import backend_calls
+from crosscard.errors import UsageError
+from crosscard.integrations import patching
+from crosscard.integrations.vllm import adapter
+from crosscard.integrations.vllm.opt_in import WORKER_CALL
+from crosscard.integrations.vllm.patches import stamps
+from crosscard.integrations.vllm.patches.core import ENGINE, TURN
 from crosscard.integrations.vllm.target import logger
-from crosscard.integrations.vllm.worker import VLLMReceiver
-from crosscard.model.copies import Copies
+from crosscard.link.waiting import in_background
+from crosscard.protocol import MAX_TIMEOUT, Answer, Look, OpenCall, PauseMode
+from crosscard.server.agent import Agent
+from crosscard.server.engine import NO_VERSION, Engine, FrontEndEngine
+
+T = TypeVar("T")
+
+_CALL = msgspec.msgpack.Decoder(OpenCall)
+_making = threading.Lock()
+here: "CoreEngine | None" = None
+"""This process's. A worker that shares the process, as on one card, can use it."""
 
 
-class CrosscardEngine(WeightTransferEngine):  # type: ignore[misc]
-    """vLLM's weight-transfer hooks. None raises: a failure goes to the trainer's socket and the server's log."""
+class CoreEngine(Engine):
+    """Runs on the engine's own thread, between its steps, so a pause costs no round trip."""
 
-    supports_draft_weight_update = False
-    receiver: VLLMReceiver | None = None
+    def __init__(self, core: Any) -> None:
+        self._core, self.agent = core, Agent(self, logger)
+        self.in_lockstep = getattr(core, "dp_group", None) is not None
+        stamps.label(core.scheduler, NO_VERSION)
+        self.resuming = False
+        """The guard has been passed, or the agent itself resumes."""
+        self.turns = 0
+        """Grows whenever an engine that had nothing to do might go on to touch the model."""
+        self.has_bare_requests = False
+        """Whether one that asks for the policy was given no adapter, as the version had none."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        # A vLLM that passes the model imports this module while it loads, which is too late for the patch `loaded`.
-        for argument in (*args, *kwargs.values()):
-            if isinstance(argument, torch.nn.Module):
-                Copies.of(argument)
+    @classmethod
+    def of(cls, core: Any) -> "CoreEngine":
+        global here
+        with _making:
+            if ENGINE not in vars(core):
+                here = vars(core)[ENGINE] = cls(core)
+        engine: CoreEngine = vars(core)[ENGINE]
+        return engine
 
-    def parse_init_info(self, init_dict: object) -> object:
-        return init_dict
+    def answer(self, call: bytes, name: str, address: str | None, token: str | None) -> "bytes | Future[bytes]":
+        """For a front end. It may be called on any thread, and does not wait."""
+        self.agent.attend(name, address, token)
+        asked = _CALL.decode(call)
 
-    def parse_update_info(self, update_dict: object) -> object:
-        return update_dict
+        def answer() -> bytes:
+            return msgspec.msgpack.encode(_with_patches(self.agent.answer(asked)))
 
-    def init_transfer_engine(self, init_info: object) -> None:
-        self._call(lambda receiver: receiver.prepare(init_info))
+        return msgspec.msgpack.encode(Answer(self.agent.status)) if isinstance(asked, Look) else in_background(answer)
 
-    def start_weight_update(self) -> None:
-        """Nothing moves until the trainer sends, so an update left open does no harm."""
+    def run(self, work: Callable[[], T]) -> T:
+        done: Future[T] = Future()
 
-    def update_weights(self, update_info: object) -> None:
-        self.receive_weights(update_info)
+        def attempt() -> None:
+            try:
+                done.set_result(work())
+            except Exception as error:
+                done.set_exception(error)
 
-    def receive_weights(self, update_info: object, load_weights: object = None) -> None:
-        self._call(VLLMReceiver.receive)
+        self._core.input_queue.put_nowait((TURN, attempt))
+        return done.result(MAX_TIMEOUT)
 
-    def finish_weight_update(self) -> None:
-        """Each version is complete, and verified, when `receive_weights` returns."""
+    def if_idle(self, look: Callable[[Callable[[], bool]], object]) -> None:
+        """From any thread, have the engine's own call `look`, unless it has work. It must raise nothing.
 
-    def shutdown(self) -> None:
-        if self.receiver is not None:
-            self.receiver.close()
+        `look` is given a way to ask, later, whether the engine has done nothing since.
+        """
 
-    @staticmethod
-    def trainer_send_weights(iterator: object, trainer_args: object) -> None:
-        """Abstract in vLLM 0.22. A sync needs a connection that lasts, which a static method cannot keep."""
-        raise NotImplementedError("Use crosscard.VLLMSync to send weights to the crosscard backend.")
+        def attempt() -> None:
+            turns = self.turns
+            if not self._core.has_work():
+                look(lambda: self.turns == turns)
 
-    def _call(self, action: Callable[[VLLMReceiver], None]) -> None:
-        if (receiver := self.receiver) is None:
-            logger.error("crosscard sync failed: call /init_weight_transfer_engine first.")
-        else:
-            receiver.answer(lambda: action(receiver))
+        self._core.input_queue.put_nowait((TURN, attempt))
+
+    def is_paused(self) -> bool:
+        return bool(self._core.is_scheduler_paused())
+
+    def pause(self, mode: PauseMode) -> "Future[None] | None":
+        draining: Future[None] | None = self._core.pause_scheduler(
+            mode="keep" if mode == "continue" else mode, clear_cache=False
+        )
+        self.turns += draining is not None
+        return draining
+
+    def clear_caches(self, mode: PauseMode) -> bool:
+        core = self._core
+        multimodal = core.vllm_config.model_config.multimodal_config is not None
+        connected = core.scheduler.connector is not None  # vLLM 0.21 fails a request to reset one that it lacks
+        # A connector's cache, and an encoder's, cannot be cleared around the requests that use them.
+        if mode == "continue" and core.scheduler.running and not connected and not multimodal:
+            _forget_prefixes(core.scheduler)
+        elif not core.reset_prefix_cache(reset_running_requests=True, reset_connector=connected):
+            return False
+        if multimodal:
+            core.reset_encoder_cache()
+        return True
+
+    def call_workers(self, call: bytes) -> Sequence[bytes]:
+        answers: list[bytes] = self._core.model_executor.collective_rpc(WORKER_CALL, args=(call,))
+        return answers
+
+    def publish(self, label: str) -> None:
+        stamps.label(self._core.scheduler, label)
+        if hasattr(self._core, "set_weight_version"):
+            self._core.set_weight_version(label)
+        if self.has_bare_requests and (room := self.agent.of_workers.adapter) and room.in_use:
+            self._abort_bare_requests()
+
+    def resume(self) -> None:
+        self.turns += 1
+        self.resuming = True
+        try:
+            self._core.resume_scheduler()
+        finally:
+            self.resuming = False
+
+    def agree(self, willing: bool) -> bool:
+        from vllm.config import ParallelConfig
+
+        # Only once all have stopped stepping is their group free for this.
+        if self.in_lockstep and self.is_paused() and not self._core.engines_running:
+            return not ParallelConfig.has_unfinished_dp(self._core.dp_group, not willing)
+        return willing
+
+    def _abort_bare_requests(self) -> None:
+        """They would be answered from the base, under the adapter's version. A worker cannot give them one now."""
+        from vllm.v1.request import RequestStatus
+
+        self.has_bare_requests, scheduler = False, self._core.scheduler
+        bare = [name for name, each in scheduler.requests.items() if getattr(each, adapter.BARE, False)]
+        self._core._send_abort_outputs(scheduler.finish_requests(bare, RequestStatus.FINISHED_ABORTED))
 
 
-backend_calls.install()
+class ClientEngine(FrontEndEngine):
+    """For vLLM 0.14, whose engines cannot pause. `client` is its `AsyncLLM`."""
+
+    def __init__(self, client: Any) -> None:
+        super().__init__()
+        self._client, self.agent = client, Agent(self, logger)
+
+    @classmethod
+    def of(cls, client: Any) -> "ClientEngine":
+        if ENGINE not in vars(client):
+            vars(client)[ENGINE] = cls(client)
+        engine: ClientEngine = vars(client)[ENGINE]
+        return engine
+
+    def is_paused(self) -> bool:
+        return bool(self._client._paused)
+
+    def pause(self, mode: PauseMode) -> "Future[None]":
+        if mode in ("keep", "continue") and self.agent.status.is_fit:
+            raise UsageError(f"pause={mode!r} needs vLLM 0.21 or later. Use 'wait' or 'abort'.")
+        return super().pause(mode)
+
+    def clear_caches(self, mode: PauseMode) -> bool:
+        self._wait(self._client.reset_mm_cache())
+        return self._wait(self._client.reset_prefix_cache(reset_running_requests=True)) is not False
+
+    def call_workers(self, call: bytes) -> Sequence[bytes]:
+        engines = self._wait(on_every_engine(self._client, "collective_rpc", WORKER_CALL, None, (call,)))
+        return [answer for answers in engines for answer in answers]
+
+    def publish(self, label: str) -> None:
+        """This vLLM shows no version."""
+
+    async def _pause(self, mode: PauseMode) -> None:
+        await self._client.pause_generation(wait_for_inflight_requests=mode == "wait", clear_cache=False)
+        # Not by vLLM's own wait, which it skips on a server that is paused already.
+        while self._client.output_processor.has_unfinished_requests():
+            await asyncio.sleep(0.005)
+
+    async def _resume(self) -> None:
+        await type(self._client).resume_generation.__wrapped__(self._client)
+
+
+async def on_every_engine(client: Any, method: str, *args: object) -> list[Any]:
+    """vLLM's own calls give the first data-parallel engine's result alone."""
+    core = client.engine_core
+    calls = (core._call_utility_async(method, *args, engine=engine) for engine in core.core_engines)
+    return list(await asyncio.gather(*calls))
+
+
+def _with_patches(answer: Answer) -> Answer:
+    patches = patching.merged([answer.status.patches, patching.states("vllm")])
+    return msgspec.structs.replace(answer, status=msgspec.structs.replace(answer.status, patches=patches))
+
+
+def _forget_prefixes(scheduler: Any) -> None:
+    """Empty the prefix cache, while running requests keep their blocks. vLLM's own reset takes those away."""
+    pool = scheduler.kv_cache_manager.block_pool
+    pool.evict_blocks({block.block_id for block in pool.blocks if block.block_hash is not None})
+    for request in scheduler.running:  # their later blocks rest on the old weights too, so none may ever be matched
+        request.cache_salt = os.urandom(16).hex()
+        request.block_hashes[:] = [os.urandom(len(each)) for each in request.block_hashes]

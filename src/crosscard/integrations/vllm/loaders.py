@@ -86,6 +86,7 @@ class _Loader:
                 # The method that LoRA puts in its place processes no weights.
                 if (method := getattr(experts.quant_method, "old_quant_method", None)) is not None:
                     undo.callback(setattr, experts, "quant_method", experts.quant_method)
+                    del experts.quant_method  # LoRA's is a child module, and a quantised one's is no Module
                     experts.quant_method = method
             yield
 

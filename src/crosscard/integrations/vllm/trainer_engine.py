@@ -5,20 +5,24 @@ As with vLLM's own trainer engines, the framework pauses the server, clears its 
 
 import os
 import threading
+from collections.abc import Callable
+from concurrent.futures import wait
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar
 
 import msgspec
 from vllm.distributed.weight_transfer.base import TrainerInitInfo, TrainerWeightTransferEngine
 
-from crosscard.errors import PeerLostError, UsageError
+from crosscard.errors import CrosscardError, DeadlineError, PeerLostError, UsageError
 from crosscard.integrations.vllm import BACKEND, register_backend
-from crosscard.protocol import Connect
+from crosscard.link.waiting import in_background
+from crosscard.protocol import Prepare
 from crosscard.sync.report import Report
 from crosscard.sync.sender import Manifest, Sender
 from crosscard.sync.sender.source import Source
-from crosscard.trainer.calls import run_with_requests
+
+T = TypeVar("T")
 
 _PREPARE_SECONDS = 30  # what the sender may still need once the workers are done, as when it compiles its kernels
 
@@ -90,7 +94,7 @@ class CrosscardTrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
             self._connect(sender, source, manifest)
         self.client.start_weight_update()
         send = partial(sender.send_source, source, manifest)
-        self.report, _ = run_with_requests(sender, send, [partial(self.client.update_weights, {})], info.timeout)
+        self.report = _beside(sender, send, partial(self.client.update_weights, {}), info.timeout)
         self.client.finish_weight_update()
 
     def _connect(self, sender: Sender, source: Source, manifest: Manifest) -> None:
@@ -102,7 +106,7 @@ class CrosscardTrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
             prepared.set()
 
         def call_workers() -> None:
-            self.client.init_weight_transfer_engine(msgspec.structs.asdict(Connect(timeout=self._info.timeout)))
+            self.client.init_weight_transfer_engine(msgspec.to_builtins(Prepare(timeout=self._info.timeout)))
             # That call carries no reply from the workers, but by its end they have either connected or given up.
             if not prepared.wait(_PREPARE_SECONDS):
                 raise PeerLostError(
@@ -110,7 +114,23 @@ class CrosscardTrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
                     "server's CROSSCARD_ADDRESS, and see its log."
                 )
 
-        run_with_requests(sender, prepare, [call_workers], self._info.timeout)
+        _beside(sender, prepare, call_workers, self._info.timeout)
+
+
+def _beside(sender: Sender, local: Callable[[], T], request: Callable[[], object], timeout: float) -> T:
+    """Run `local` while `request` makes the workers do their half. Its failure ends the wait for them."""
+    answered = in_background(request)
+
+    def watch() -> None:
+        if answered.done() and (error := answered.exception()):
+            raise error if isinstance(error, CrosscardError) else PeerLostError(f"The server failed: {error}")
+
+    with sender.watching(watch):
+        result = local()
+    if wait([answered], timeout).not_done:
+        raise DeadlineError(f"The server's workers finished, but it did not answer within {timeout:g} s. See its log.")
+    answered.result()
+    return result
 
 
 register_backend()  # a trainer loads no vLLM plugins

@@ -1,119 +1,107 @@
 """One vLLM worker's end of the sync."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import msgspec
 import torch
-import vllm
 from msgspec.structs import replace
 
 from crosscard.errors import UsageError
 from crosscard.integrations import patching
+from crosscard.integrations.vllm import engine
+from crosscard.integrations.vllm.adapter import base
 from crosscard.integrations.vllm.adapter.slot import keeping_adapters
 from crosscard.integrations.vllm.adapter.target import VLLMAdapterTarget
-from crosscard.integrations.vllm.control import CONTROL_VERSION, Status
 from crosscard.integrations.vllm.loaders import loader_for
 from crosscard.integrations.vllm.opt_in import uses_backend
-from crosscard.integrations.vllm.patches import adapter, commit
+from crosscard.integrations.vllm.patches import adapter as adapter_patches
 from crosscard.integrations.vllm.served import describe, describe_base
 from crosscard.integrations.vllm.target import VLLMTarget
+from crosscard.model.fit import fit
+from crosscard.model.readback import gaps, read_back
+from crosscard.policy.reading import Reading
 from crosscard.policy.served import ServedModel
-from crosscard.protocol import reported_error
-from crosscard.server.worker import WorkerReceiver
-from crosscard.sync.messages import Resumed
-from crosscard.sync.receiver.receiver import PauseRequest
+from crosscard.protocol import Answer, Commit, Dial, ReadBack, ReadBase, Status, WorkerCall, WriteProbe
+from crosscard.server.worker import Worker
+from crosscard.sync.format.manifest import parse_manifest
+from crosscard.sync.messages import Rows
 
 
-class VLLMReceiver(WorkerReceiver):
-    """The receiver inside a vLLM worker. It answers the trainer's calls, and follows vLLM's order of an update."""
+class VLLMWorker(Worker):
+    """It follows vLLM's order of an update."""
 
     adapter: VLLMAdapterTarget | None
 
     def __init__(self, worker: Any) -> None:
-        from vllm.v1.engine.core import EngineCore
-
         config, model, device = worker.vllm_config, worker.get_model(), torch.device(worker.model_runner.device)
         target = VLLMTarget(model, device, loader_for(model, config, device))
         target.configure(config)
-        super().__init__(target, f"vllm-{config.instance_id.partition('_dp')[0]}.sock")
-        self._worker = worker
-        self._served: ServedModel | None = None
-        self._is_backend = uses_backend(config)
-        self._scheduler_sleeps = self._is_backend and "mode" in inspect.signature(EngineCore.sleep).parameters
+        super().__init__(target)
+        self._worker, self._is_backend = worker, uses_backend(config)
         self._start = getattr(worker, "start_weight_update", None) if self._is_backend else None
         if self._start and inspect.signature(self._start).parameters:
             # With its default, vLLM 0.22 would move the weights to the meta device.
             self._start = partial(self._start, is_checkpoint_format=False)
-        # The engine and the front end run the same code as this process, so a patch that fits here fits there.
-        self._patches = patching.states("vllm")
-        self._refusal = patching.refusal(self._patches)
         loras = getattr(worker.model_runner, "lora_manager", None)
-        if loras is not None and all(self._patches[name] == patching.APPLIED for name in adapter.PATCHES):
+        if loras is not None and adapter_patches.SLOT.state == patching.APPLIED:
             self.adapter = VLLMAdapterTarget(loras, config, target)
 
     @classmethod
-    def of(cls, worker: Any) -> "VLLMReceiver":
-        """The worker's receiver, made on first use."""
-        if "_crosscard_receiver" not in vars(worker):
-            worker._crosscard_receiver = cls(worker)
-        receiver: VLLMReceiver = worker._crosscard_receiver
-        return receiver
+    def of(cls, worker: Any) -> "VLLMWorker":
+        """Made on first use."""
+        if "_crosscard_worker" not in vars(worker):
+            worker._crosscard_worker = cls(worker)
+        ours: VLLMWorker = worker._crosscard_worker
+        return ours
 
-    def answer(self, action: Callable[[], None] | None = None, describing: bool = False) -> dict[str, Any]:
-        """Run `action` and return this worker's status.
+    def connect(self, dial: Dial, stages: bool = True) -> None:
+        self._end_update()
+        super().connect(dial, stages)
 
-        Never raises: after one worker's exception, vLLM gives the other workers' replies to later calls.
-        """
-        failure = self.attempt(action) if action else None
-        status = Status(
-            control_version=CONTROL_VERSION,
-            vllm_version=vllm.__version__,
-            address=self.address,
-            address_is_default=self.address_is_default,
-            scheduler_sleeps=self._scheduler_sleeps,
-            asleep=tuple(sorted(self.target.asleep)),
-            torn=self.unfit,
-            failed_check=self.failed_check,
-            fallback=self.target.fallback,
-            error=failure,
-            patches=self._patches,
-            refusal=self._refusal,
-            model=msgspec.to_builtins(self._served) if describing else None,
-            version=self.version,
-            reaches_engine=commit.engine_is_here(),
-            adapter=msgspec.to_builtins(self.adapter.room) if self.adapter else None,
-            last_sync=msgspec.to_builtins(self.last_sync),
-        )
-        return msgspec.structs.asdict(status)
+    def fall_asleep(self, tags: set[str], discards: bool) -> None:
+        self.target.asleep |= tags
+        if discards:
+            self.lose_version()
+            if self.adapter is not None:
+                self.adapter.lose_weights()
 
-    def prepare(self, fields: object) -> None:
-        if self._refusal:
-            raise UsageError(self._refusal)
-        super().prepare(fields)
-        self._served = describe_base(self._worker) if self.takes_adapters else describe(self._worker, self.target)
-        if self.takes_adapters and self.adapter and self.adapter.mends_base:
-            target = self.target
-            self._served = replace(self._served, ties=target.ties, spare=target.spare, buffers=target.buffers)
+    def start_update(self) -> None:
+        """Open a vLLM weight update, in place of any that a lost trainer left open."""
+        if self._start is not None:
+            self._end_update()
+            self._start()
 
-    def ask_adapter(self, question: Callable[[VLLMAdapterTarget], object]) -> dict[str, Any]:
-        """This worker's status, with the `reply` that its adapter gives."""
-        replies = []
+    def _answer(self, call: WorkerCall) -> Answer | None:
+        if isinstance(call, ReadBack):
+            return Answer(Status(), readings=self._read_back(call.manifest))
+        if not isinstance(call, WriteProbe | ReadBase):
+            return super()._answer(call)
+        if self.adapter is None:
+            raise UsageError("The server takes no adapter. Start it with --enable-lora.")
+        self.target.check_awake()
+        if isinstance(call, WriteProbe):
+            probed = self.adapter.probe(call.probe)
+            return Answer(Status(), obstacle=probed.obstacle, silent=probed.silent)
+        model, config = self._worker.get_model(), self._worker.vllm_config
+        return Answer(Status(), of_base=base.read(model, config, self.target, call.query, self.adapter.base_is_lost))
 
-        def ask() -> None:
-            if self.adapter is None:
-                raise UsageError("The server takes no adapter. Start it with --enable-lora.")
-            self.target.check_awake()
-            replies.append(msgspec.json.encode(question(self.adapter)).decode())
+    def _status(self) -> Status:
+        room = self.adapter and replace(self.adapter.room, is_policy=self.takes_adapters or not self._last_sync)
+        return replace(super()._status(), adapter=room, patches=patching.states("vllm"))
 
-        return self.answer(ask) | {"reply": "".join(replies)}
+    def _describe(self) -> ServedModel:
+        target = self.target
+        if not self.takes_adapters:
+            return describe(self._worker, target)
+        served = describe_base(self._worker)
+        if self.adapter and self.adapter.mends_base:
+            return replace(served, ties=target.ties, spare=target.spare, buffers=target.buffers)
+        return served
 
-    def update(self) -> None:
-        """Receive one version as a whole vLLM weight update, so that one request does the work of three."""
+    def _write(self, call: Commit) -> None:
         if self.takes_adapters:  # which is no weight update to vLLM
             self.receive()
             return
@@ -125,17 +113,16 @@ class VLLMReceiver(WorkerReceiver):
         finally:
             self._end_update()
 
-    def lose_weights(self) -> None:
-        """The server is about to discard its weights, so the next version must be the whole model."""
-        self.close()
-        if self.adapter is not None:
-            self.adapter.lose_weights()
-
-    def start_update(self) -> None:
-        """Open a vLLM weight update, in place of any that a lost trainer left open."""
-        if self._start is not None:
-            self._end_update()
-            self._start()
+    def _read_back(self, manifest: Rows) -> list[Reading]:
+        """A trainer's connection is left alone."""
+        target, model = self.target, self._worker.get_model()
+        if "weights" in target.asleep:
+            raise UsageError(f"The server's weights are asleep. {target.wake_advice}, then ask again.")
+        if not manifest:
+            return self.adapter.read_back() if self.adapter else []
+        loader = loader_for(model, self._worker.vllm_config, target.device)
+        found = fit(model, parse_manifest(manifest), target.parts, loader.as_created, loader.holds_last_shard, False)
+        return [*read_back(model, found), *gaps(found)]
 
     @contextmanager
     def _no_room_needed(self) -> Iterator[None]:
@@ -150,24 +137,11 @@ class VLLMReceiver(WorkerReceiver):
             runner.update(hidden)
 
     def _staging(self) -> None:
-        if commit.engine_is_here() and not self.takes_adapters:
-            commit.if_idle(lambda undisturbed: self.attempt(partial(self.target.check_ahead, undisturbed)))
-
-    def _pause(self, request: PauseRequest) -> None:
-        def answer(done: Future[commit.Statuses]) -> None:
-            if error := done.exception():
-                request.answer(error)
-            elif (status := done.result()[0])["error"]:
-                request.answer(reported_error("The worker", *status["error"]))
-            else:
-                request.answer(Resumed(status["pause_seconds"], status["drain_seconds"], status["fallback"]))
-
-        if commit.engine_is_here():
-            commit.from_any_thread(request.mode, answer)
-        else:
-            super()._pause(request)
+        if engine.here is not None and not self.takes_adapters:
+            engine.here.if_idle(lambda undisturbed: self.attempt(partial(self.target.check_ahead, undisturbed)))
 
     def _end_update(self) -> None:
+        """End an update that is open, as a lost trainer may leave one."""
         if self._is_backend and getattr(self._worker, "_weight_update_active", False):
             with keeping_adapters(self._worker.model_runner, awake="weights" not in self.target.asleep):
                 self._worker.finish_weight_update()

@@ -1,12 +1,10 @@
 """The server's end of a sync."""
 
-import contextlib
 import dataclasses
 import os
 import socket
 import time
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
 
 import torch
 
@@ -23,9 +21,7 @@ from crosscard.sync.messages import (
     Entries,
     Hello,
     Offer,
-    Pause,
     Prepared,
-    Resumed,
     Stage,
     Welcome,
     rows_of,
@@ -51,18 +47,6 @@ class _Connection:
     """A message that `prepare` or `stage` has left for another call."""
     staged: bool = False
     idle: bool = True
-
-
-class PauseRequest(NamedTuple):
-    """The sender asks for the staged version to be committed."""
-
-    mode: str
-    channel: Channel
-
-    def answer(self, outcome: Resumed | BaseException) -> None:
-        """Say that the server runs again, or what failed. A sender that has left meanwhile hears nothing."""
-        with contextlib.suppress(CrosscardError):
-            self.channel.send(outcome if isinstance(outcome, Resumed) else Failure.of(outcome))
 
 
 class Receiver(Side):
@@ -95,7 +79,7 @@ class Receiver(Side):
 
         self._call(prepare)
 
-    def stage(self, begun: Callable[[], None] = lambda: None) -> socket.socket | PauseRequest | None:
+    def stage(self, begun: Callable[[], None] = lambda: None) -> socket.socket | None:
         """If the sender has begun to stage a version, keep its frames for `commit`. The weights may be in use.
 
         Returns the socket that is readable when this is next worth calling. Otherwise another call is due first.
@@ -111,7 +95,7 @@ class Receiver(Side):
         connection.staged = False
         return self._call(lambda: self._receive(connection, inlet))
 
-    def _stage(self, begun: Callable[[], None]) -> socket.socket | PauseRequest | None:
+    def _stage(self, begun: Callable[[], None]) -> socket.socket | None:
         connection = self._connection
         if connection is None or connection.inlet is None or (connection.early and not connection.staged):
             return None
@@ -123,7 +107,7 @@ class Receiver(Side):
         if message is None:
             return connection.channel.socket
         if connection.staged:
-            return PauseRequest(connection.channel.narrow(message, Pause).mode, connection.channel)
+            raise ProtocolError(f"The sender sent {type(message).__name__} before the staged version was committed.")
         if not isinstance(message, Stage):
             connection.early = message
             return None

@@ -33,13 +33,8 @@ class Audience:
         return bool(peers) and all(self._leave_out(replica, error) for replica in set(map(replica_of, peers)))
 
     def commit(self) -> None:
-        modes = self._rollout.commit(set(map(replica_of, self.peers))) if self._rollout else {}
-        self.each(lambda peer: peer.pause(modes[replica_of(peer)]) if replica_of(peer) in modes else None)
-
-    def pass_on_resumes(self) -> None:
-        for peer in self.peers:
-            if self._rollout and peer.resumed:
-                self._rollout.resumed(replica_of(peer), peer.resumed)
+        if self._rollout:
+            self._rollout.commit(set(map(replica_of, self.peers)))
 
     def _leave_out(self, replica: Hashable, error: CrosscardError) -> bool:
         if not (self._rollout and self._rollout.leave_out(replica, error)):

@@ -141,12 +141,9 @@ class Outlet:
         return [peer.sums for peer in self.peers if peer.sums]
 
     def commit(self, report: Report) -> None:
-        """Confirm the version, and wait for the servers that were paused through their receivers."""
+        """Confirm the version."""
         for peer in self.peers:
             peer.commit(report)
-        if any(peer.pausing for peer in self.peers):
-            self._until(lambda: not any(peer.pausing for peer in self.peers), lambda peer: peer.pausing)
-            self._audience.pass_on_resumes()
         self.touched = False
 
     def close(self) -> None:

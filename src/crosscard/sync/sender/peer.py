@@ -1,7 +1,7 @@
 """One receiver, as the sender knows it."""
 
 import contextlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -23,11 +23,9 @@ from crosscard.sync.messages import (
     Hello,
     Holding,
     Offer,
-    Pause,
     Prepared,
     Ready,
     Release,
-    Resumed,
     Room,
     Stage,
     Staged,
@@ -61,9 +59,6 @@ class Peer:
     """It takes frames, to stage or to write."""
     room: int = 0
     staged: bool = False
-    pausing: bool = False
-    """It was sent `Pause`, and has yet to say that its server runs again."""
-    resumed: Resumed | None = None
     sums: Sums | None = None
 
     @property
@@ -100,16 +95,12 @@ class Peer:
         self.channel.expect(Prepared, "prepare for the sync")
 
     def begin(self, checksum: bool, stage: bool = False) -> None:
-        self.ready, self.staged, self.resumed, self.channel.traffic = False, False, None, 0
+        self.ready, self.staged, self.channel.traffic = False, False, 0
         self.channel.send(Stage(checksum) if stage else Begin(checksum))
 
     def end_staging(self) -> None:
         self.ready = False
         self.channel.send(End())
-
-    def pause(self, mode: str) -> None:
-        self.pausing = True
-        self.channel.send(Pause(mode))
 
     def send_frame(self, frame: Frame, encoded: Event, packed: bytes) -> None:
         """`packed` is the frame's packed payload, if one was made. It goes where it saves time."""
@@ -136,9 +127,6 @@ class Peer:
                 self.ready, self.room = True, message.size
             elif isinstance(message, Staged):
                 self.staged = True
-            elif isinstance(message, Resumed):
-                self.pausing, self.resumed = False, message
-                return  # whatever follows is the next sync's news
             else:
                 self.sums = self.channel.narrow(message, Sums)
                 self.holding = self.sums.holding or self.holding
@@ -157,6 +145,12 @@ class Peer:
     def close(self, error: BaseException | None = None) -> None:
         self.channel.close(error)
         self.transport.close()
+
+
+def lacking(peers: Sequence[Peer]) -> list[Peer]:
+    """All the receivers of each replica that lacks the last version."""
+    replicas = {replica_of(peer) for peer in peers if not peer.current}
+    return [peer for peer in peers if replica_of(peer) in replicas]
 
 
 def replica_of(peer: Peer) -> Hashable:

@@ -18,7 +18,7 @@ from crosscard.sync.report import Report, Verified
 from crosscard.sync.sender.audit import Audit
 from crosscard.sync.sender.history import Comparison, History, Sent
 from crosscard.sync.sender.outlet import Outlet
-from crosscard.sync.sender.peer import Peer, replica_of
+from crosscard.sync.sender.peer import Peer, lacking, replica_of
 from crosscard.sync.sender.rollout import Rollout
 from crosscard.sync.sender.source import Source
 
@@ -51,6 +51,8 @@ class Publisher:
         self._encoder = make_encoder(image, outlet.device)
         self._history = History(image, outlet.device, forced=delta is True, timeout=outlet.timeout)
         self._absent: Collection[int] = ()
+        self.last: Captured | None = None
+        """The last version, while all of it could be sent again."""
         self._audit: Audit | None = None
         self._audited: list[tuple[Peer, Holding | None]] = []
 
@@ -63,7 +65,7 @@ class Publisher:
         seen_a_step: bool,
     ) -> Captured:
         """Encode a version. On return nothing reads the weights any more, short of a repair."""
-        started = time.perf_counter()
+        started, self.last = time.perf_counter(), None
         # Only the checksum can promise that a recomputed tensor is what was sent. Every rank must gather each tensor.
         self._history.expect(source.derived if self._checksum and not source.sharded else None, self._loaded(peers))
         behind = self._behind(peers) if rollout else []
@@ -103,6 +105,8 @@ class Publisher:
         if wrong or stale:
             self._repair(wrong, stale, captured)
         self._absent = source.absent
+        if self._history.is_whole:
+            self.last = captured._replace(source=source.passed(), behind=[])
         pausing = 0.0 if outlet.unstaged_reason else stages.get("pause", 0.0)  # or it passed while encoding
         compared = captured.compared_words if job.compare else None
         cheaper = "so much changed that dense frames were cheaper" if compared and not tally.deltas else None
@@ -161,8 +165,7 @@ class Publisher:
 
     def _behind(self, peers: Sequence[Peer]) -> list[Peer]:
         """The replicas that would cost the others their delta."""
-        lacking = {replica_of(peer) for peer in peers if not peer.current}
-        behind = [peer for peer in peers if replica_of(peer) in lacking]
+        behind = lacking(peers)
         return behind if self._history.is_whole and len(behind) < len(peers) else []
 
     def _plan(self, peers: Sequence[Peer], seen_a_step: bool) -> tuple[Job, Comparison, str | None]:

@@ -4,7 +4,6 @@ from collections.abc import Collection, Hashable, Mapping
 from typing import Protocol
 
 from crosscard.errors import CrosscardError
-from crosscard.sync.messages import Resumed
 
 
 class Rollout(Protocol):
@@ -13,14 +12,8 @@ class Rollout(Protocol):
     buffers: Collection[str]
     """The only tensors that need not be finite."""
 
-    def commit(self, replicas: Collection[Hashable]) -> Mapping[Hashable, str]:
-        """These hold all that they can stage. Have them stand still and write it, without waiting for that.
-
-        Returns those that the sender is to ask itself, through their receiver, each with the mode to pause in.
-        """
-
-    def resumed(self, replica: Hashable, answer: Resumed) -> None:
-        """One of those runs again."""
+    def commit(self, replicas: Collection[Hashable]) -> None:
+        """These hold all that they can stage. Have them stand still and write it, without waiting for that."""
 
     def failures(self) -> Mapping[Hashable, CrosscardError]:
         """The replicas that have failed apart from their connections. Asked often."""

@@ -1,10 +1,11 @@
 """The trainer's end of a sync."""
 
+import contextlib
 import dataclasses
 import os
 import time
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, get_args
 
@@ -15,12 +16,12 @@ from crosscard.link.listener import Listener
 from crosscard.sync.device import Device
 from crosscard.sync.format.image import Image
 from crosscard.sync.format.manifest import TensorSpec, parse_manifest
-from crosscard.sync.messages import TransportName
-from crosscard.sync.report import Report
+from crosscard.sync.messages import Hello, TransportName
+from crosscard.sync.report import Report, weaker
 from crosscard.sync.sender import sharded
 from crosscard.sync.sender.handle import Finish, Handle, send_in_background, send_now
 from crosscard.sync.sender.outlet import Outlet
-from crosscard.sync.sender.peer import replica_of
+from crosscard.sync.sender.peer import lacking, replica_of
 from crosscard.sync.sender.peers import Peers
 from crosscard.sync.sender.publisher import Delta, Publisher
 from crosscard.sync.sender.rollout import Rollout
@@ -60,7 +61,7 @@ class Sender(Side):
         self.receivers = receivers
         self._transport = None if transport == "auto" else transport
         self._delta, self._checksum = delta, checksum
-        self._version: int | None = None
+        self._report: Report | None = None
         self._handle: Handle | None = None
         self._unfinished = False
         self._outlet: Outlet | None = None
@@ -71,6 +72,10 @@ class Sender(Side):
         self._listener: Listener | None = None
         # Another rank may only be here to gather for rank 0, which holds the address; its weights will tell.
         self._peers = None if sharded.is_other_rank() else self._listen()
+
+    @property
+    def _version(self) -> int | None:
+        return self._report.version if self._report else None
 
     @property
     def connected(self) -> int:
@@ -141,18 +146,34 @@ class Sender(Side):
         if self._peers and not self._closed:
             self._call(self._peers.drop if replica is None else partial(self._peers.drop_replica, replica))
 
-    def turn_away(self) -> None:
-        """Hang up on the receivers that are waiting to join."""
+    @property
+    def can_resend(self) -> bool:
+        """Whether all of the last version is remembered."""
+        return self._publisher is not None and self._publisher.last is not None
 
-        def turn_away(peers: Peers, outlet: Outlet) -> None:
-            with self._use(outlet.device):
-                peers.admit(0, outlet)
-            for replica in {replica_of(peer) for peer in peers.linked if peer.dtypes is None}:
-                peers.drop_replica(replica)
+    def resend(self, rollout: Rollout) -> None:
+        """Send the last version, from the baseline, to the receivers that lack it."""
 
-        self._settle()
-        if self._peers and self._outlet:
-            self._call(partial(turn_away, self._peers, self._outlet))
+        def resend() -> None:
+            peers, outlet, publisher, report = self._peers, self._outlet, self._publisher, self._report
+            if not (peers and outlet and publisher and publisher.last and report):
+                raise UsageError("The last version is no longer remembered, so it cannot be sent again.")
+            started, size = time.perf_counter(), publisher.image.nbytes
+            with self._use(outlet.device), peers.naming_the_late():
+                verified = publisher.catch_up(publisher.last._replace(behind=lacking(peers.linked)), rollout)
+                whole = dataclasses.replace(report, mode="dense", wire_bytes=size, verified=verified)
+                self._commit(peers, outlet, whole, started)
+
+        self._call(resend)
+
+    @contextlib.contextmanager
+    def watching(self, watch: Callable[[], object]) -> Iterator[None]:
+        """Within this, every wait calls `watch`, which can end it by raising."""
+        self._waiter.watch = watch
+        try:
+            yield
+        finally:
+            self._waiter.watch = None
 
     def _settle(self) -> None:
         if self._handle is not None and self._pid == os.getpid():
@@ -186,7 +207,7 @@ class Sender(Side):
             entries = source.entries(publisher.image, specs, ties)
             self._unfinished = True
             with peers.naming_the_late():
-                captured = publisher.capture(source, entries, peers.linked, rollout, self._version is not None)
+                captured = publisher.capture(source, entries, peers.linked, rollout, self._report is not None)
 
         def finish() -> Report:
             with self._use(outlet.device), peers.naming_the_late():
@@ -198,7 +219,7 @@ class Sender(Side):
                 if captured.behind:
                     outlet.touched = True  # the others hold the version
                     replicas = tuple(dict.fromkeys(str(replica_of(peer)) for peer in captured.behind))
-                    verified = min(report.verified, publisher.catch_up(captured, rollout))  # "transfer" < "weights"
+                    verified = weaker(report.verified, publisher.catch_up(captured, rollout))
                     report = dataclasses.replace(report, caught_up=replicas, verified=verified)
                     report = self._commit(peers, outlet, report, started)
             self._unfinished = False
@@ -208,7 +229,7 @@ class Sender(Side):
 
     def _commit(self, peers: Peers, outlet: Outlet, report: Report, started: float) -> Report:
         report = dataclasses.replace(report, seconds=time.perf_counter() - started)
-        self._version = report.version
+        self._report = report
         outlet.commit(report)
         peers.forget(outlet.lost)
         outlet.lost.clear()
@@ -230,7 +251,7 @@ class Sender(Side):
         return self._outlet
 
     def _listen(self) -> Peers:
-        self._listener = Listener(self._address)
+        self._listener = Listener(self._address, (Hello,))
         return Peers(self._listener, self._transport, self._waiter)
 
     def _admit(self, outlet: Outlet) -> Peers:

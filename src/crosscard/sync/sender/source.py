@@ -111,6 +111,12 @@ class Source:
         """The tensors, when all of them are whole and stay valid for the whole sync."""
         return None if self.sharded or self.released else self.held
 
+    def passed(self) -> "Source":
+        """What is left of it once the weights have moved on. It keeps none of them alive."""
+        empty = Source(())
+        empty.released, empty.absent = True, self.absent
+        return empty
+
     def entries(
         self, image: Image, manifest: Sequence[TensorSpec], ties: Collection[tuple[str, str]]
     ) -> Iterator[tuple[int, torch.Tensor]]:

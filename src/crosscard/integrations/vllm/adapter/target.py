@@ -13,12 +13,11 @@ from crosscard.integrations.vllm.adapter.layout import Layout, Place, places_in
 from crosscard.integrations.vllm.adapter.probe import ProbeSlot
 from crosscard.integrations.vllm.adapter.slot import Slot
 from crosscard.model.target import ModelTarget
-from crosscard.policy.adapter import A, AdapterRoom, AdapterTarget, B, NotAdapted, Probe, Probed, Shapes
+from crosscard.policy.adapter import A, AdapterRoom, AdapterTarget, B, NotAdapted, Probe, Probed, Shapes, kind_of
 from crosscard.policy.reading import Reading, digest
 from crosscard.sync.format.manifest import TensorSpec, some
 from crosscard.sync.format.route import Route
 from crosscard.sync.receiver.target import Split
-from crosscard.trainer.effect import kind_of
 
 
 class _LaidOut(NamedTuple):

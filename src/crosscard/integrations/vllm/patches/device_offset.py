@@ -4,21 +4,45 @@ The offset goes into the worker's `local_rank`, as vLLM's own data-parallel shar
 the properties query and every process group's device from that one number, so they cannot disagree.
 """
 
-import functools
-import inspect
 import os
-from collections.abc import Callable
-from types import ModuleType
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from crosscard.errors import UsageError
-from crosscard.integrations import patching
+from crosscard.integrations.patching import ALL_VLLM, Patch
 
 VARIABLE = "VLLM_XPU_DEVICE_OFFSET"
 
+OFFSET_VARIABLE = Patch(
+    "offset-variable",
+    "vllm",
+    ("vllm.envs",),
+    f"`{VARIABLE}` must key the compile cache, whose code names a card.",
+    ALL_VLLM,
+    "stop",
+    needs=("environment_variables",),
+)
+DEVICE_OFFSET = Patch(
+    "device-offset",
+    "vllm",
+    ("vllm.v1.worker.xpu_worker",),
+    f"Under `{VARIABLE}`, a worker must bind a later card than its rank.",
+    ALL_VLLM,
+    "stop",
+)
+FIRST_RANK = Patch(
+    "first-rank",
+    "vllm",
+    ("vllm.distributed.parallel_state",),
+    "vLLM logs once-only messages from local rank 0, which under an offset no worker is.",
+    ALL_VLLM,
+    "report",
+    needs=("is_local_first_rank", "_WORLD"),
+)
+
 
 def install() -> None:
-    patching.skip("offset-variable", "device-offset", "first-rank")
     if VARIABLE not in os.environ:
         return
     from vllm import envs
@@ -26,9 +50,9 @@ def install() -> None:
     # Either vLLM has gained the variable, or this is a second call.
     if VARIABLE in envs.environment_variables:
         return
-    patching.apply("offset-variable", lambda envs: envs.environment_variables.update({VARIABLE: _read}))
+    OFFSET_VARIABLE.apply()
     if _read() != 0:
-        patching.apply("device-offset", _patch)
+        DEVICE_OFFSET.apply()
 
 
 def _read() -> int | None:
@@ -38,27 +62,35 @@ def _read() -> int | None:
         return None
 
 
-def _patch(module: ModuleType) -> None:
-    if VARIABLE in inspect.getsource(module):  # a vendor's build that reads the variable without listing it
-        raise patching.NotNeeded
-    init_device: Callable[[Any], None] = module.XPUWorker.init_device
+@OFFSET_VARIABLE.changes
+def _list_variable(envs: Any) -> None:
+    offset = _read()
+    envs.environment_variables[VARIABLE] = lambda: offset
 
-    @functools.wraps(init_device)
-    def init_device_at_offset(worker: Any) -> None:
-        import torch
 
-        count = torch.xpu.device_count()
-        offset = _checked_offset(worker, count)
-        worker.local_rank += offset
-        patching.apply("first-rank", functools.partial(_count_first_rank_from, offset))
-        try:
-            init_device(worker)
-        except AssertionError:
-            # Only vLLM knows the data-parallel shard. It has added it by now, and checked before binding.
-            _require_index(worker.local_rank, count)
-            raise
+@DEVICE_OFFSET.wraps("XPUWorker.init_device")
+def _init_device(init_device: Callable[[], None], worker: Any) -> None:
+    import torch
 
-    module.XPUWorker.init_device = init_device_at_offset
+    count = torch.xpu.device_count()
+    worker.local_rank += _checked_offset(worker, count)
+    FIRST_RANK.apply()
+    try:
+        with _unset():  # or a vendor's build that reads the variable, without listing it, would add it again
+            init_device()
+    except AssertionError:
+        # Only vLLM knows the data-parallel shard. It has added it by now, and checked before binding.
+        _require_index(worker.local_rank, count)
+        raise
+
+
+@contextmanager
+def _unset() -> Iterator[None]:
+    value = os.environ.pop(VARIABLE)
+    try:
+        yield
+    finally:
+        os.environ[VARIABLE] = value
 
 
 def _checked_offset(worker: Any, count: int) -> int:
@@ -91,7 +123,10 @@ def _refusal(count: int, why: str) -> UsageError:
     return UsageError(f"{VARIABLE}={os.environ[VARIABLE]}, with {count} XPU card(s) visible, {why}.")
 
 
-def _count_first_rank_from(offset: int, parallel_state: Any) -> None:
+@FIRST_RANK.changes
+def _count_first_rank_from_offset(parallel_state: Any) -> None:
+    offset = _read()
+
     def is_local_first_rank() -> bool:
         return parallel_state._WORLD is None or bool(parallel_state._WORLD.local_rank == offset)
 

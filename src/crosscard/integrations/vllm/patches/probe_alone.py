@@ -4,57 +4,56 @@ Some kernels serve only a step of one token. And with one slot for adapters, oth
 for ever.
 """
 
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import ModuleType
 from typing import Any
 
-from crosscard.integrations import patching
+from crosscard.integrations.patching import ALL_VLLM, Patch
 from crosscard.integrations.vllm.adapter import is_probe
 
+PROBE_ALONE = Patch(
+    "probe-alone",
+    "vllm",
+    ("vllm.v1.core.sched.scheduler",),
+    "The proof that an adapter acts must decode one request alone, however busy the server is.",
+    ALL_VLLM,
+    "avoid",
+)
+_PROBES, _STUCK = "_crosscard_probes", "_crosscard_stuck"
 
-def install() -> None:
-    patching.apply("probe-alone", _patch)
+
+@PROBE_ALONE.wraps("Scheduler.add_request")
+def _add_request(add: Callable[[Any], Any], scheduler: Any, request: Any) -> Any:
+    if is_probe(request.lora_request):
+        vars(scheduler).setdefault(_PROBES, []).append(request)
+    return add(request)
 
 
-def _patch(module: ModuleType) -> None:
+@PROBE_ALONE.wraps("Scheduler.schedule")
+def _schedule(schedule: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+    own = vars(scheduler)
+    if own.get(_PROBES):
+        own[_PROBES] = [each for each in own[_PROBES] if not each.is_finished()]
+    if not own.get(_PROBES):
+        return schedule(*args, **kwargs)
     from vllm.v1.core.sched.request_queue import RequestQueue
 
-    kind = module.Scheduler
-    add, schedule = kind.add_request, kind.schedule
+    probe = own[_PROBES][0]
+    seated = probe in scheduler.running
+    has_seat = seated or len(scheduler.running) < scheduler.max_num_running_reqs
+    # Where the probe finds no seat or no cache, the others go on for a step, and so free some.
+    alone = not own.pop(_STUCK, False) and has_seat
 
-    @functools.wraps(add)
-    def add_request(scheduler: Any, request: Any) -> Any:
-        if is_probe(request.lora_request):
-            scheduler._crosscard_probes = [*scheduler._crosscard_probes, request]
-        return add(scheduler, request)
+    def runs(request: Any) -> bool:
+        if alone:
+            return request is probe
+        # A hidden probe's seat must not be given away.
+        return not is_probe(request.lora_request) and (not seated or request in scheduler.running)
 
-    @functools.wraps(schedule)
-    def schedule_alone(scheduler: Any, *args: Any, **kwargs: Any) -> Any:
-        if scheduler._crosscard_probes:
-            scheduler._crosscard_probes = [each for each in scheduler._crosscard_probes if not each.is_finished()]
-        if not scheduler._crosscard_probes:
-            return schedule(scheduler, *args, **kwargs)
-        probe = scheduler._crosscard_probes[0]
-        seated = probe in scheduler.running
-        has_seat = seated or len(scheduler.running) < scheduler.max_num_running_reqs
-        # Where the probe finds no seat or no cache, the others go on for a step, and so free some.
-        alone, scheduler._crosscard_stuck = has_seat and not scheduler._crosscard_stuck, False
-
-        def runs(request: Any) -> bool:
-            if alone:
-                return request is probe
-            # A hidden probe's seat must not be given away.
-            return not is_probe(request.lora_request) and (not seated or request in scheduler.running)
-
-        with _only(scheduler, [each for each in vars(scheduler).values() if isinstance(each, RequestQueue)], runs):
-            output = schedule(scheduler, *args, **kwargs)
-        scheduler._crosscard_stuck = alone and not output.total_num_scheduled_tokens
-        return output
-
-    kind._crosscard_probes, kind._crosscard_stuck = (), False
-    kind.add_request, kind.schedule = add_request, schedule_alone
+    with _only(scheduler, [each for each in own.values() if isinstance(each, RequestQueue)], runs):
+        output = schedule(*args, **kwargs)
+    own[_STUCK] = alone and not output.total_num_scheduled_tokens
+    return output
 
 
 @contextmanager

@@ -6,33 +6,64 @@ load, so the parent sets it while it spawns the worker.
 
 import contextlib
 import copy
-import functools
 import os
 from collections.abc import Callable, Mapping
 from multiprocessing.context import SpawnContext, SpawnProcess
-from types import ModuleType
 from typing import Any
 from unittest import mock
 
 from crosscard.errors import UsageError
-from crosscard.integrations import patching
+from crosscard.integrations.patching import ALL_VLLM, Patch
 
 VARIABLE = "CROSSCARD_WORKER_MASKS"
 _MASK = "ZE_AFFINITY_MASK"
 
+MASKS_VARIABLE = Patch(
+    "masks-variable",
+    "vllm",
+    ("vllm.envs",),
+    f"`{VARIABLE}` must key the compile cache, as other code names cards that a masked worker lacks.",
+    ALL_VLLM,
+    "stop",
+    needs=("environment_variables",),
+)
+ENGINE_MASKS = Patch(
+    "engine-masks",
+    "vllm",
+    ("vllm.v1.engine.utils",),
+    f"Under `{VARIABLE}`, each engine must start with its share of the cards.",
+    ALL_VLLM,
+    "stop",
+    needs=("get_mp_context",),
+)
+WORKER_MASKS = Patch(
+    "worker-masks",
+    "vllm",
+    ("vllm.v1.executor.multiproc_executor",),
+    f"Under `{VARIABLE}`, each worker must start under its own mask.",
+    ALL_VLLM,
+    "stop",
+    needs=("get_mp_context",),
+)
+MASKED_DEVICE = Patch(
+    "masked-device",
+    "vllm",
+    ("vllm.v1.worker.xpu_worker",),
+    "A worker under its own mask must bind `xpu:0`, whatever its rank.",
+    ALL_VLLM,
+    "stop",
+)
+
 
 def install() -> None:
-    patching.skip("masks-variable", "engine-masks", "worker-masks", "masked-device")
-    if not os.environ.get(VARIABLE):
-        return
-    from vllm import envs
+    if os.environ.get(VARIABLE):
+        for patch in MASKS_VARIABLE, ENGINE_MASKS, WORKER_MASKS, MASKED_DEVICE:
+            patch.apply()
 
-    if VARIABLE in envs.environment_variables:
-        return
-    patching.apply("masks-variable", lambda envs: envs.environment_variables.update({VARIABLE: lambda: True}))
-    patching.apply("engine-masks", _patch_spawner)
-    patching.apply("worker-masks", _patch_spawner)
-    patching.apply("masked-device", _patch_worker)
+
+@MASKS_VARIABLE.changes
+def _list_variable(envs: Any) -> None:
+    envs.environment_variables[VARIABLE] = lambda: True
 
 
 class _MaskedProcess(SpawnProcess):
@@ -71,31 +102,28 @@ def _masks_for(arguments: Mapping[str, Any]) -> dict[str, str]:
     return {_MASK: entries[first], VARIABLE: ",".join(entries[first : first + size])}
 
 
-def _patch_spawner(module: Any) -> None:
+@ENGINE_MASKS.changes
+@WORKER_MASKS.changes
+def _spawn_masked(module: Any) -> None:
     module.get_mp_context = _MaskingContext
     if hasattr(module, "set_device_control_env_var"):
         # Up to 0.21, vLLM cuts each engine's mask from the front end's, which here holds a single card.
         module.set_device_control_env_var = lambda *_: contextlib.nullcontext()
 
 
-def _patch_worker(module: ModuleType) -> None:
-    init_device: Callable[[Any], None] = module.XPUWorker.init_device
-
-    @functools.wraps(init_device)
-    def init_only_device(worker: Any) -> None:
-        parallel = worker.parallel_config
-        _require_own_card(parallel)
-        # vLLM adds the data-parallel shard to the index, and checks that the whole replica is visible. It skips both
-        # under Ray, whose workers are masked as ours are. The process groups read another reference to this config.
-        worker.parallel_config = copy.copy(parallel)
-        worker.parallel_config.data_parallel_backend = "ray"
-        worker.local_rank = 0
-        try:
-            init_device(worker)
-        finally:
-            worker.parallel_config = parallel
-
-    module.XPUWorker.init_device = init_only_device
+@MASKED_DEVICE.wraps("XPUWorker.init_device")
+def _init_device(init_device: Callable[[], None], worker: Any) -> None:
+    parallel = worker.parallel_config
+    _require_own_card(parallel)
+    # vLLM adds the data-parallel shard to the index, and checks that the whole replica is visible. It skips both
+    # under Ray, whose workers are masked as ours are. The process groups read another reference to this config.
+    worker.parallel_config = copy.copy(parallel)
+    worker.parallel_config.data_parallel_backend = "ray"
+    worker.local_rank = 0
+    try:
+        init_device()
+    finally:
+        worker.parallel_config = parallel
 
 
 def _require_own_card(parallel: Any) -> None:

@@ -1,37 +1,33 @@
-"""A server's client that takes PEFT models, and sends the adapter alone or merged into the base."""
+"""Takes PEFT models, and gives the adapter alone or merged into the base."""
 
 import logging
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 
 from crosscard.errors import DeadlineError, MismatchError, PeerLostError, UsageError
 from crosscard.integrations.peft.adapter import Adapter, NotAnAdapter, has_adapters
 from crosscard.integrations.peft.base import Base
-from crosscard.policy.adapter import AdapterRoom, AdapterTensors
+from crosscard.policy.adapter import AdapterTensors
 from crosscard.policy.base import BaseAnswer
-from crosscard.protocol import AdapterControl
+from crosscard.protocol import ReadBase
 from crosscard.sync.format.manifest import parse_dtype, some
 from crosscard.sync.sender.source import Weights
 from crosscard.text import printable
 from crosscard.trainer import effect, scoring
-from crosscard.trainer.client import ServerSync
+from crosscard.trainer.converter import Converter
+from crosscard.trainer.member import Member
 from crosscard.trainer.names import unwrapped
-from crosscard.trainer.replicas import Control
 
 T = TypeVar("T")
 
 logger = logging.getLogger("crosscard")
 
 
-class LoraSync(ServerSync[Control]):
-    """A `ServerSync` that follows `lora`. Unless a subclass gives `_room`, it merges.
-
-    A server is sent an adapter alone only once it has shown that it computes with one, over the trainer's base.
-    """
+class LoraConverter(Converter):
+    """A server is sent an adapter alone only once it has shown that it computes with one, over the trainer's base."""
 
     _adapter: Adapter | None = None
     _merged: tuple[torch.nn.Module, Weights] | None = None
@@ -39,29 +35,34 @@ class LoraSync(ServerSync[Control]):
     _inert: str | None = None
     """How a server failed a proof that had to wait until after a sync."""
 
-    def close(self) -> None:
+    def let_go(self) -> None:
         self._adapter = self._merged = self._inert = None
-        super().close()
 
-    def _room(self, server: Control) -> AdapterRoom | None:
-        """What an inspected server says of its room for an adapter. With one, it is an `AdapterControl`."""
-        return None
-
-    def _sends_adapter_of(self, model: torch.nn.Module) -> bool:
+    def sends_adapter_of(self, model: torch.nn.Module) -> bool:
         """Whether that is so. If not, the caller merges."""
         model = unwrapped(model)
-        with self._giving_up():
-            return self._takes(model, merges=False) and self._newcomers(model, merges=False) is not None
+        return self._takes(model, merges=False) and self._newcomers(model, merges=False) is not None
 
-    def _as_sent(self, weights: Weights) -> Weights:
+    def convert(self, weights: Weights) -> Weights:
         if isinstance(weights, torch.nn.Module) and self._takes(model := unwrapped(weights)):
-            with self._giving_up():
-                if self._adapter is not None and (tensors := self._alone(model, self._adapter)) is not None:
-                    return tensors
+            if self._adapter is not None and (tensors := self._alone(model, self._adapter)) is not None:
+                return tensors
             self._merged = self._merged or (model, _merge(model))
-            return super()._as_sent(self._merged[1])
+            return super().convert(self._merged[1])
         self._adapter = self._merged = None
-        return super()._as_sent(weights)
+        return super().convert(weights)
+
+    def can_repeat(self) -> bool:
+        return self._adapter is not None and self._adapter.copy is not None
+
+    def last_adapter(self, members: Sequence[Member[Any]]) -> AdapterTensors:
+        adapter = self._adapter
+        if adapter is None or adapter.copy is None or (flags := adapter.base.look()()) is None or any(flags):
+            raise UsageError("The adapter that was last sent cannot be sent again, as its base has changed since.")
+        for member in members:
+            if member.proved is not adapter and (failure := self._disproof(adapter, member)):
+                raise MismatchError(failure)
+        return self._with_base(adapter, adapter.copy, self._compare(adapter, members, changed=()), members)
 
     def _takes(self, model: torch.nn.Module, merges: bool = True) -> bool:
         """Whether `model` is PEFT's. If so, `_adapter` is its adapter, or None where that is to be merged."""
@@ -72,7 +73,7 @@ class LoraSync(ServerSync[Control]):
             return False
         self._adapter = self._merged = None
         self._policy.check_next()
-        if self._lora != "merge" and self._policy.ranks_of(model).first(self._have_room, bool):
+        if self.lora != "merge" and self._policy.ranks_of(model).first(self._have_room, bool):
             try:
                 self._adapter = Adapter(model, self._policy.names.name_of, self._timeout)
                 self._policy.base_noise = self._adapter.base.noise
@@ -81,10 +82,10 @@ class LoraSync(ServerSync[Control]):
         return True
 
     def _have_room(self) -> bool:
-        self.wait_for_servers()
-        rooms = {server.url: self._room(server) for server in self._replicas.present.values()}
+        self._muster()
+        rooms = {member.url: member.server.status.adapter for member in self._fleet.present}
         lacking = [url for url, room in rooms.items() if room is None]
-        if lacking and self._lora == "adapter":
+        if lacking and self.lora == "adapter":
             raise UsageError(
                 f"lora is 'adapter', and the server at {lacking[0]} takes none. Start vLLM with --enable-lora, as "
                 "`crosscard run --lora` does, or pass lora='merge'."
@@ -96,7 +97,7 @@ class LoraSync(ServerSync[Control]):
     def _merge_instead(self, model: torch.nn.Module, why: UsageError | MismatchError, merges: bool) -> None:
         self._adapter, told = None, printable(str(why))
         self._policy.owed_proofs.clear()
-        if self._lora == "adapter":
+        if self.lora == "adapter":
             raise type(why)(f"{told} With lora='auto' or 'merge', it is merged into the weights.")
         try:
             self._merged = (model, _merge(model)) if merges else None
@@ -114,30 +115,36 @@ class LoraSync(ServerSync[Control]):
         flags = look()
         changed = base.names(ranks.any(flags)) if flags is not None else set()
         if newcomers or flags is None or (changed and adapter.inexact):
-            lacking = self._compare(model, adapter, changed)
+            lacking = self._compare(adapter, self._fleet.present, changed)
         else:
             lacking = changed
         base.accept()
-        if not lacking or not (names := _with_partners(lacking, adapter.together, base)):
+        return self._with_base(adapter, tensors, lacking, self._fleet.present)
+
+    def _with_base(
+        self, adapter: Adapter, tensors: AdapterTensors, lacking: set[str], members: Sequence[Member[Any]]
+    ) -> AdapterTensors:
+        for member in members:
+            member.proved = adapter
+        if not lacking or not (names := _with_partners(lacking, adapter.together, adapter.base)):
             return tensors
         logger.warning("The server's base is not the trainer's, so it is sent %s.", printable(some(names)))
-        both = AdapterTensors(tensors | {name: base.tensors[name] for name in names})
+        both = AdapterTensors(tensors | {name: adapter.base.tensors[name] for name in names})
         both.of_base = names
         return both
 
     def _newcomers(self, model: torch.nn.Module, merges: bool) -> list[str] | None:
-        """The replicas that have yet to be sent this adapter, each proved to compute with it. None if one does not."""
+        """The servers that have yet to be sent this adapter, each proved to compute with it. None if one does not."""
         if (adapter := self._adapter) is None:
             return None
 
         def prove() -> tuple[list[str], str | None]:
-            self._settle()
-            lacking = self._bring_in()
-            new = [replica for replica in self._replicas.present if replica in lacking or not adapter.together]
+            self._muster()
+            new = [member for member in self._fleet.present if member.proved is not adapter]
             if not new or self._inert:
                 return [], self._inert
             failures = self._ask(new, partial(self._disproof, adapter))
-            return list(map(str, failures)), next(filter(None, failures.values()), None)
+            return list(failures), next(filter(None, failures.values()), None)
 
         newcomers, failure = self._policy.ranks_of(model).first(prove, tuple[list[str], str | None])
         if failure is None:
@@ -146,40 +153,38 @@ class LoraSync(ServerSync[Control]):
         self._merge_instead(model, MismatchError(failure), merges)
         return None
 
-    def _disproof(self, adapter: Adapter, server: Control) -> str | None:
-        if self._room(server) is None:
-            return f"The server at {server.url} takes no adapter. Start it with --enable-lora."
-        control = cast(AdapterControl, server)
-        if (obstacle := effect.obstacle(control, adapter.shapes)) or self._policy.mode is None:
+    def _disproof(self, adapter: Adapter, member: Member[Any]) -> str | None:
+        if member.server.status.adapter is None:
+            return f"The server at {member.url} takes no adapter. Start it with --enable-lora."
+        if (obstacle := effect.obstacle(member, adapter.shapes)) or self._policy.mode is None:
             return obstacle
-        prove = partial(effect.disproof, control, adapter.shapes, scoring.tokens_for(adapter.model))
-        if not server.is_paused():
-            self._policy.owed_proofs.pop(server.url, None)
+        prove = partial(effect.disproof, member, adapter.shapes, scoring.tokens_for(adapter.model))
+        if not member.server.inspect().paused:
+            self._policy.owed_proofs.pop(member.url, None)
             return prove()
 
         def later() -> str | None:
             self._inert = prove()
             return self._inert
 
-        self._policy.owed_proofs[server.url] = later
-        if self._pause is None:
+        self._policy.owed_proofs[member.url] = later
+        if not self._pauses:
             logger.warning(
                 "%s is paused, so it cannot show yet that it computes with an adapter. Call check(model) once it runs.",
-                server.url,
+                member.url,
             )
         return None
 
-    def _compare(self, model: torch.nn.Module, adapter: Adapter, changed: Collection[str]) -> set[str]:
+    def _compare(self, adapter: Adapter, members: Sequence[Member[Any]], changed: Collection[str]) -> set[str]:
         """The tensors of the base that a server lacks. Refuses one that cannot be sent them."""
         base, strict = adapter.base, self._policy.mode is not None
 
         def ask() -> dict[str, BaseAnswer]:
-            query = base.query()
-            answers = self._ask(self._replicas.present, lambda server: cast(AdapterControl, server).read_base(query))
-            return {self._replicas.all[replica].url: answer for replica, answer in answers.items()}
+            call = ReadBase(base.query())
+            return self._ask(members, lambda member: member.ask(call, "read its base").of_base or BaseAnswer())
 
         try:
-            answers = self._policy.ranks_of(model).first(ask, dict[str, BaseAnswer])
+            answers = self._policy.ranks_of(adapter.model).first(ask, dict[str, BaseAnswer])
         except MismatchError as error:
             if strict:
                 raise MismatchError(f"The base under the adapter does not fit the server's. {error}") from error
@@ -197,27 +202,16 @@ class LoraSync(ServerSync[Control]):
                 lacking |= unlike.keys()
         return lacking
 
-    def _ask(self, replicas: Collection[Hashable], question: Callable[[Control], T]) -> dict[Hashable, T]:
-        """The answers of those that give one. As many others are left out as `min_servers` allows."""
+    def _ask(self, members: Sequence[Member[Any]], question: Callable[[Member[Any]], T]) -> dict[str, T]:
+        """By URL, the answers of those that give one. As many others are left out as `min_servers` allows."""
         answers = {}
-        for replica in replicas:
+        for member in members:
             try:
-                answers[replica] = question(self._replicas.all[replica])
+                answers[member.url] = question(member)
             except (PeerLostError, DeadlineError) as error:
-                if self._replicas.spare <= 0:
+                if not self._fleet.leave_out(member, error):
                     raise
-                self._replicas.absent[replica] = error
-                if self._sender:
-                    self._sender.disconnect(replica)
         return answers
-
-    @contextmanager
-    def _giving_up(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            self._hang_up()  # so that the next sync asks every server again
-            raise
 
 
 def _refusal(
