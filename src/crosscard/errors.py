@@ -10,6 +10,11 @@ def tag(finding: str) -> str:
     return f" (finding: {finding})"
 
 
+def untagged(text: str) -> str:
+    """For an error that is told of and got past, which `crosscard explain` must not take for a failure."""
+    return _TAG.sub("", text)
+
+
 class CrosscardError(Exception):
     """Base of every crosscard error."""
 
@@ -23,7 +28,7 @@ class CrosscardError(Exception):
         text = str(message)
         quoted = (id for id in _TAG.findall(text) if id != CrosscardError.finding)
         self.finding = finding or next(quoted, self.finding)
-        super().__init__(_TAG.sub("", text) + tag(self.finding))
+        super().__init__(untagged(text) + tag(self.finding))
 
 
 class UsageError(CrosscardError, ValueError):

@@ -67,6 +67,7 @@ def test_a_patch_that_raises_is_missing_and_the_import_succeeds(row):
     row(change=lambda module: module.absent)
     import_module("upstream")
     assert "absent" in refusal()
+    assert UsageError(refusal()).finding == "patch-missing"
 
 
 def test_a_release_that_does_without_a_patch_is_not_refused(row):

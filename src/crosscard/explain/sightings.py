@@ -31,8 +31,8 @@ def _signs() -> Iterator[tuple[str, Sign]]:
                 yield id, replace(sign, rank="warning", where=(*sign.where, "in-a-warning"))
             else:
                 yield id, sign
-        # A failed sync is also logged where the run goes on, as for a stranger that was refused.
-        yield id, Sign(tag(id), rank=entry.raised, until=("work",) if entry.raised == "relayed" else ())
+        # A general error is also logged where the run goes on, as for a stranger that was refused.
+        yield id, Sign(tag(id), rank=entry.raised, until=() if entry.raised == "cause" else ("work",))
     yield from ((clue, sign) for clue, signs in CONTEXT.clues.items() for sign in signs)
 
 

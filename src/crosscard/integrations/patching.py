@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar
 
 import wrapt
 
-from crosscard.errors import UsageError
+from crosscard.errors import UsageError, tag
 
 F = TypeVar("F", bound=Callable[..., Any])
 Package = Literal["vllm", "sglang", "trl", "verl", "openrlhf"]
@@ -108,7 +108,9 @@ class Patch:
         except Exception as error:
             self.state = _missing(error)
             if self.if_missing == "stop":
-                raise UsageError(f"{self.describe(self.state)} Use a release that crosscard supports.") from error
+                raise UsageError(
+                    f"{self.describe(self.state)} Use a release that crosscard supports.", finding="patch-missing"
+                ) from error
         else:
             if self.state == WAITING:  # one module's success does not make up for another's failure
                 self.state = APPLIED
@@ -160,7 +162,7 @@ def refusal(found: Mapping[str, str]) -> str | None:
     reasons = " ".join(PATCHES[name].describe(found[name]) for name in missing)
     return (
         f"crosscard refuses to sync. {reasons} Use a release that crosscard supports, or accept the risk with "
-        f"{_OVERRIDE}={','.join(allowed + missing)}."
+        f"{_OVERRIDE}={','.join(allowed + missing)}." + tag("patch-missing")
     )
 
 

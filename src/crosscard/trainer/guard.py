@@ -159,7 +159,9 @@ class PolicyGuard:
                 server.ask(Halt(message, self._timeout), "stop")
             except CrosscardError as failure:
                 logger.error("%s could not be stopped, and may go on with the wrong policy. %s", server.url, failure)
-        error = MismatchError(f"{message} The server stays paused until a sync succeeds.")
+        error = MismatchError(
+            f"{message} The server stays paused until a sync succeeds.", finding="sync-policy-mismatch"
+        )
         error.weights_touched = True
         raise error
 
@@ -231,7 +233,8 @@ class PolicyGuard:
         if found and self.mode is not None and self.compares_settings:
             raise MismatchError(
                 printable(f"The server at {url} would compute another policy from these weights: {'; '.join(found)}. ")
-                + "Give both the same config (vLLM takes --hf-overrides), or accept the difference with check=None."
+                + "Give both the same config (vLLM takes --hf-overrides), or accept the difference with check=None.",
+                finding="sync-policy-mismatch",
             )
 
 

@@ -33,7 +33,10 @@ def refuse_untied(model: Any) -> None:
             "An adapter or a saved copy changes one and not the other. Leave both out of PEFT's target_modules and "
             f"modules_to_save, or set ensure_weight_tying=True, or untie them on both sides: {_UNTIE}."
         )
-    raise MismatchError(f"The trainer trains {embedding!r} and {head!r} apart, and the server ties them. {step}")
+    raise MismatchError(
+        f"The trainer trains {embedding!r} and {head!r} apart, and the server ties them. {step}",
+        finding="sync-policy-mismatch",
+    )
 
 
 def undeclared(ties: Ties, manifest: Sequence[TensorSpec]) -> Ties:
@@ -72,5 +75,6 @@ def _equal(one: torch.Tensor, other: torch.Tensor) -> bool:
 def _differ(one: str, other: str) -> MismatchError:
     return MismatchError(
         f"{one!r} and {other!r} differ in the trainer, and the server ties them. Tie them in the trainer "
-        f"(tie_word_embeddings), or {_UNTIE}."
+        f"(tie_word_embeddings), or {_UNTIE}.",
+        finding="sync-policy-mismatch",
     )

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from crosscard.errors import DeadlineError, MismatchError, PeerLostError, UsageError
+from crosscard.errors import DeadlineError, MismatchError, PeerLostError, UsageError, tag, untagged
 from crosscard.integrations.peft.adapter import Adapter, NotAnAdapter, has_adapters
 from crosscard.integrations.peft.base import Base
 from crosscard.policy.adapter import AdapterTensors
@@ -103,7 +103,7 @@ class LoraConverter(Converter):
             self._merged = (model, _merge(model)) if merges else None
         except UsageError:
             raise type(why)(f"{told} Nor can it be merged, as the base is quantised or PEFT has no way to.") from None
-        logger.warning("%s So it is merged into the weights.", told)
+        logger.warning("%s So it is merged into the weights.", untagged(told))
 
     def _alone(self, model: torch.nn.Module, adapter: Adapter) -> AdapterTensors | None:
         """The adapter, with whatever the servers lack of its base. None where it must be merged after all."""
@@ -225,7 +225,7 @@ def _refusal(
     if absent := [name for name, verdict in unlike.items() if verdict == "absent"]:
         return (
             f"The receiving model has no place for {some(absent)}, in the base under the adapter. Check that {url} "
-            "holds the same model, or leave that out with `exclude`."
+            "holds the same model, or leave that out with `exclude`." + tag("sync-name-mismatch")
         )
     if not (unlike and inexact):
         return None
@@ -233,7 +233,7 @@ def _refusal(
     return (
         f"The server at {url} would compute another policy from this adapter, as its base is not the trainer's: "
         f"{some(list(unlike))} {cause}. One side is quantised, so they cannot be sent. Give both the same checkpoint, "
-        "saving the trainer's base first if you have changed it."
+        "saving the trainer's base first if you have changed it." + tag("sync-policy-mismatch")
     )
 
 

@@ -86,7 +86,8 @@ def places_in(layer: Any, a: str | Sequence[str | None], b: str | Sequence[str |
         if (found[0].columns < matrix.shape[1]) if across else (found[-1].rows.stop < matrix.shape[0]):
             raise MismatchError(
                 f"{name!r} has the shape {list(shapes[name])}, which does not fill the server's layer. "
-                "Check that both sides hold the same model."
+                "Check that both sides hold the same model.",
+                finding="sync-shape-mismatch",
             )
         places += found
     return places

@@ -174,7 +174,8 @@ class VLLMAdapterTarget(AdapterTarget):
         if self._has_every_layer and (homeless := [layer for layer in layers if served[layer] is None]):
             if {kind_of(each) for each in homeless} & {kind_of(each) for each in layers if served[each]}:
                 raise MismatchError(
-                    f"The server takes no adapter for {some(homeless)}. Check that it has those layers."
+                    f"The server takes no adapter for {some(homeless)}. Check that it has those layers.",
+                    finding="sync-name-mismatch",
                 )
             raise NotAdapted(
                 f"The server takes no adapter for {some(homeless)}. Leave those out of PEFT's target_modules. Look "
@@ -220,5 +221,6 @@ class VLLMAdapterTarget(AdapterTarget):
         if is_linear and inputs != (expected := module.base_layer.input_size):
             raise MismatchError(
                 f"The adapter of {layer!r} takes {inputs} inputs, and the server's layer {expected}. "
-                "Check that both sides hold the same model."
+                "Check that both sides hold the same model.",
+                finding="sync-shape-mismatch",
             )
