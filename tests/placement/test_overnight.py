@@ -4,6 +4,7 @@ import shlex
 import signal
 import sys
 
+import psutil
 import pytest
 import yaml
 
@@ -29,7 +30,7 @@ trl.GRPOTrainer(sys.argv[1], judged, config, prompts).train()
 """
 
 
-def test_a_preempted_run_saves_its_checkpoint(start, tmp_path):
+def test_it_outlasts_a_killed_server_and_saves_when_preempted(start, tmp_path):
     model = models.save_tiny("qwen", tmp_path / "model", tokenizer=True)
     server = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, "--port", str(free_port())]
     options = {
@@ -46,6 +47,11 @@ def test_a_preempted_run_saves_its_checkpoint(start, tmp_path):
         assert run.launcher.poll() is None, run.out[-3000:] + run.err
 
     steps(2)
+    [supervisor] = psutil.Process(run.launcher.pid).children()
+    [killed] = (each for each in supervisor.children() if "serve" in each.cmdline())
+    killed.kill()
+    wait_until(lambda: "starting it again (1 of 3" in run.err)
+    steps(run.out.count("judged 200") + 3)
     run.launcher.send_signal(signal.SIGTERM)
     assert run.finish(300) == 128 + signal.SIGTERM
     [saved] = run.temporary.glob("out/checkpoint-*")

@@ -3,13 +3,18 @@
 import shlex
 import subprocess
 import sys
+import tempfile
+from contextlib import closing
 from pathlib import Path
 
+import psutil
 import pytest
 
+from tests.placement.roles import Run
 from tests.ports import free_port
 from tests.sglang.serving import FLAGS, KEY, environment
 from tests.vllm import models
+from tests.waiting import wait_until
 
 pytestmark = [pytest.mark.sglang, pytest.mark.timeout(900)]
 # The trainer repeats these steps, and so both run on one thread.
@@ -40,3 +45,28 @@ def test_ten_deltas_equal_a_fresh_start(tmp_path):
         assert f"[trainer] {line}\n" in run.stdout
     assert "plugin_weight_update" not in run.stdout
     assert "cannot see which SGLang" not in run.stderr
+
+
+SYNC_AND_WAIT = """
+import sys, time, crosscard, transformers
+with crosscard.SGLangSync() as sync:
+    print("sent", sync.send(transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])).version)
+    time.sleep(600)
+"""
+
+
+def test_a_server_that_dies_after_a_sync_is_started_again(tmp_path):
+    model, sglang = models.save_tiny("moe", tmp_path / "model", words=True), Path(sys.executable).with_name("sglang")
+    server = shlex.join([str(sglang), "serve", model, *FLAGS, "--port", str(free_port())])
+    roles = "--server", server, "--trainer", shlex.join([sys.executable, "-c", SYNC_AND_WAIT, model])
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp") as folder,
+        closing(Run(Path(folder), *roles, env=environment(tmp_path))) as run,
+    ):
+        wait_until(lambda: "[trainer] sent 1" in run.out or run.launcher.poll() is not None, 800)
+        assert run.launcher.poll() is None, run.out[-4000:] + run.err
+        [supervisor] = psutil.Process(run.launcher.pid).children()
+        min(supervisor.children(), key=psutil.Process.create_time).kill()
+        wait_until(lambda: "starting it again" in run.err)
+        run.launcher.terminate()
+        run.finish()

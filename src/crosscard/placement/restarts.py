@@ -1,25 +1,22 @@
 """Which servers are worth starting again: those that a trainer has begun to use, and so can catch up."""
 
+import json
 import time
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
-
-import msgspec
+from typing import Any
 
 from crosscard.placement.role_process import RoleProcess
 
-ROUTE = "/v1/crosscard"
-LOOK = b'{"type":"Look"}'
+_LOOK = {"type": "Look"}
+# How vLLM and SGLang take that call, and where each puts the answer. A script may hide which of the two it starts.
+_WAYS: tuple[tuple[str, object, Callable[[Any], Any]], ...] = (
+    ("/v1/crosscard", _LOOK, lambda reply: reply),
+    ("/plugin_weight_update", {"handler": "crosscard", "payload": _LOOK}, lambda reply: json.loads(reply["message"])),
+)
 _EVERY_SECONDS = 0.25
 _ANSWER_SECONDS = 2
-
-
-class _Status(msgspec.Struct):
-    version: object = None
-    trainer: bool = False
-
-
-class _Answer(msgspec.Struct):
-    status: _Status
 
 
 class Restarts:
@@ -27,8 +24,9 @@ class Restarts:
 
     def __init__(self, limit: int) -> None:
         self.limit, self.used = limit, 0
-        self._in_use: dict[str, bool] = {}
-        """Each server that need not be asked again."""
+        self._in_use: set[str] = set()
+        self._ways = defaultdict[str, list[Any]](lambda: list(_WAYS))
+        """For each server, those that it has not refused."""
         self._next_look = 0.0
 
     def look(self, roles: list[RoleProcess]) -> None:
@@ -38,17 +36,19 @@ class Restarts:
         if not self.limit or time.monotonic() < self._next_look:
             return
         for role in roles:
-            if not (role.plan.takes_weights and role.plan.endpoint) or role.name in self._in_use:
+            ways, endpoint = self._ways[role.name], role.plan.endpoint
+            if not (role.plan.takes_weights and endpoint and ways) or role.name in self._in_use:
                 continue
-            with suppress(OSError, msgspec.MsgspecError):
-                url = role.plan.endpoint.url + ROUTE
-                reply = request("POST", url, _ANSWER_SECONDS, json=LOOK, key=role.plan.key, verify=False)
-                if 400 <= reply.status < 500 or reply.status == 501:  # crosscard is not in it
-                    self._in_use[role.name] = False
-                elif (status := msgspec.json.decode(reply.content, type=_Answer).status).version or status.trainer:
-                    self._in_use[role.name] = True
+            route, call, answer_in = ways[0]
+            body, key = json.dumps(call).encode(), role.plan.key
+            with suppress(OSError, ValueError, LookupError, TypeError):  # it may be any program
+                reply = request("POST", endpoint.url + route, _ANSWER_SECONDS, json=body, key=key, verify=False)
+                if 400 <= reply.status < 500 or reply.status == 501:
+                    del ways[0]
+                elif (status := answer_in(json.loads(reply.content))["status"])["version"] or status["trainer"]:
+                    self._in_use.add(role.name)
         self._next_look = time.monotonic() + _EVERY_SECONDS
 
     def applies_to(self, role: RoleProcess) -> bool:
         """A start that never became healthy is a failure at start-up, whatever came before it."""
-        return self._in_use.get(role.name, False) and role.healthy_by is None
+        return role.name in self._in_use and role.healthy_by is None
