@@ -19,10 +19,10 @@ from tests.vllm import models, serving
 REPEATS = 25
 
 
-def start(folder):
+def start(folder, *more):
     with torch.device(torch.accelerator.current_accelerator()):
         path = models.save_tiny("qwen", folder / "model", **models.QWEN_1_5B)
-    flags = [*serving.BACKEND, "--enable-lora", "--max-lora-rank", "16", "--skip-tokenizer-init"]
+    flags = [*serving.BACKEND, "--enable-lora", "--max-lora-rank", "16", "--skip-tokenizer-init", *more]
     return serving.Served(path, folder, *flags, address=folder / "sync", on_card=True)
 
 

@@ -1,4 +1,4 @@
-"""GRPO with generation on a vLLM server. One line, `crosscard.enable_trl()`, sets this apart from any TRL script.
+"""GRPO on a vLLM server. One line, `crosscard.enable_trl(overlap=True)`, sets it apart from any TRL script.
 
 crosscard run --server "vllm serve HuggingFaceTB/SmolLM2-135M-Instruct --max-model-len 512" --server-cards 1 \
               --trainer "python examples/grpo.py" --trainer-cards 0
@@ -46,12 +46,13 @@ def main(arguments=None):
     parser.add_argument("--learning-rate", type=float, help="1e-5, or 1e-4 with --lora")
     parser.add_argument("--lora", type=int, metavar="RANK", help="train a LoRA adapter on all linear layers")
     parser.add_argument("--4bit", dest="qlora", action="store_true", help="with --lora: QLoRA; needs bitsandbytes")
+    parser.add_argument("--in-turn", action="store_true", help="generate each batch only when it is needed")
     parser.add_argument("--output", default="grpo-output")
     options = parser.parse_args(arguments)
     if options.qlora and not options.lora:
         parser.error("--4bit needs --lora")
 
-    crosscard.enable_trl()
+    crosscard.enable_trl(overlap=not options.in_turn)
 
     on_card = torch.accelerator.is_available()
     config = GRPOConfig(

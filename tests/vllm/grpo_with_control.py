@@ -12,7 +12,7 @@ import crosscard
 from examples import grpo
 
 folder, steps = Path(sys.argv[1]), int(sys.argv[2])
-arguments = ["--steps", str(steps), "--output", str(folder / "output"), *sys.argv[3:]]
+arguments = ["--in-turn", "--steps", str(steps), "--output", str(folder / "output"), *sys.argv[3:]]
 crosscard.enable_trl()  # which patches the same method
 with mock.patch.object(VLLMGeneration, "sync_weights"):  # first, while the server holds the starting weights
     unsynced = grpo.main(arguments).state.log_history

@@ -71,6 +71,7 @@ def sweep():
     with TestCase().assertLogs("crosscard", "WARNING") as logged:
         make(trl.GRPOTrainer, other).train()
     assert any("--return-sampling-mask" in line for line in logged.output)
+    assert sum("overlap=True) would have saved about" in line for line in logged.output) == 1
     sweep.interrupted = grpo(callbacks=[Interrupt()])
     with pytest.raises(KeyboardInterrupt):
         sweep.interrupted.train()

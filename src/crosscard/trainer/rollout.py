@@ -1,10 +1,13 @@
 """One version's way into the servers: all are asked to commit at once, when the version is staged."""
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from crosscard.errors import CrosscardError
+from crosscard.policy.adapter import WHOLE_ADAPTER
 from crosscard.protocol import Answer, Commit
+from crosscard.sync.report import Report
 from crosscard.trainer.member import Member
 
 
@@ -65,3 +68,24 @@ class ServerRollout:
                 if not self.leave_out(replica, error):
                     raise
         return answers
+
+
+def with_pause(report: Report, answers: Sequence[Answer], adapter: bool, connecting: float, resuming: float) -> Report:
+    """`report`, with what the servers said of their commit."""
+    # A server that falls back by layer has said so itself.
+    fallback = None if report.fallback else next(filter(None, (each.status.fallback for each in answers)), None)
+    fallback = WHOLE_ADAPTER if adapter else fallback
+    draining = max((each.drain_seconds for each in answers), default=0.0)
+    # The sender's own `pause` runs from asking for the commit until the workers are ready to write.
+    stages = {
+        "connect": connecting + report.stages["connect"],
+        "pause": draining,
+        "http": max(0.0, report.stages["pause"] - draining) + resuming,
+    }
+    return replace(
+        report,
+        stages=report.stages | stages,
+        pause_seconds=max((each.pause_seconds for each in answers if each.pause_seconds), default=None),
+        dense_reason=fallback if fallback and report.mode == "dense" else report.dense_reason,
+        fallback={"*": fallback} if fallback and not adapter else report.fallback,
+    )

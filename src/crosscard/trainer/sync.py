@@ -17,8 +17,8 @@ from typing import Any, Generic, Literal, TypeVar, get_args
 import torch
 
 from crosscard.errors import CrosscardError, DeadlineError, PeerLostError, UsageError
-from crosscard.policy.adapter import WHOLE_ADAPTER, AdapterTensors, LoraMode
-from crosscard.protocol import MAX_TIMEOUT, Answer, Commit, PauseMode, Version
+from crosscard.policy.adapter import AdapterTensors, LoraMode
+from crosscard.protocol import MAX_TIMEOUT, Commit, PauseMode, Version
 from crosscard.sync.format.manifest import TensorSpec
 from crosscard.sync.report import Report
 from crosscard.sync.sender import Manifest
@@ -34,7 +34,7 @@ from crosscard.trainer.fleet import Fleet
 from crosscard.trainer.guard import CheckMode, PolicyGuard
 from crosscard.trainer.member import Member, S
 from crosscard.trainer.names import Rename
-from crosscard.trainer.rollout import ServerRollout
+from crosscard.trainer.rollout import ServerRollout, with_pause
 from crosscard.trainer.track import Track
 
 logger = logging.getLogger("crosscard")
@@ -339,7 +339,7 @@ class Sync(ABC, Generic[S]):
         caught_up, self._caught_up = tuple(dict.fromkeys([*self._caught_up, *now])), []
         left_out = {member.url: str(member.error) for member in fleet.members if member.error}
         report = replace(report, caught_up=caught_up, left_out=left_out)
-        return _with_pause(report, answers, self.policy.adapter, connecting, time.perf_counter() - verified_at)
+        return with_pause(report, answers, self.policy.adapter, connecting, time.perf_counter() - verified_at)
 
     def _fail(self, error: BaseException) -> None:
         self._rollout = None
@@ -397,24 +397,3 @@ class Sync(ABC, Generic[S]):
         for member in behind:
             logger.warning("%s lacked version %d, and has been caught up.", member.url, version.number)
             self._caught_up.append(member.url)
-
-
-def _with_pause(report: Report, answers: Sequence[Answer], adapter: bool, connecting: float, resuming: float) -> Report:
-    """`report`, with what the servers said of their commit."""
-    # A server that falls back by layer has said so itself.
-    fallback = None if report.fallback else next(filter(None, (each.status.fallback for each in answers)), None)
-    fallback = WHOLE_ADAPTER if adapter else fallback
-    draining = max((each.drain_seconds for each in answers), default=0.0)
-    # The sender's own `pause` runs from asking for the commit until the workers are ready to write.
-    stages = {
-        "connect": connecting + report.stages["connect"],
-        "pause": draining,
-        "http": max(0.0, report.stages["pause"] - draining) + resuming,
-    }
-    return replace(
-        report,
-        stages=report.stages | stages,
-        pause_seconds=max((each.pause_seconds for each in answers if each.pause_seconds), default=None),
-        dense_reason=fallback if fallback and report.mode == "dense" else report.dense_reason,
-        fallback={"*": fallback} if fallback and not adapter else report.fallback,
-    )

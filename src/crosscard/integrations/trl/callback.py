@@ -7,6 +7,8 @@ from transformers import TrainerCallback
 
 from crosscard.errors import CrosscardError, MismatchError
 from crosscard.integrations.trl import metrics, options, trainers
+from crosscard.integrations.trl.overlap import obstacle
+from crosscard.integrations.trl.saving import SAVING, Saving
 
 logger = logging.getLogger("crosscard")
 
@@ -20,6 +22,9 @@ class SyncCallback(TrainerCallback):
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         metrics.take()  # an earlier run's
         self._outdate(trainers.known)
+        trainer = self._trainer
+        if trainer.is_world_process_zero() and not (hasattr(trainer, "_crosscard_overlap") or obstacle(trainer)):
+            vars(trainer.vllm_generation)[SAVING] = Saving()
 
     def on_evaluate(self, *_: Any, **__: Any) -> None:
         self._outdate(each for each in trainers.known if each is not self._trainer)
@@ -30,6 +35,8 @@ class SyncCallback(TrainerCallback):
         trainer = self._trainer
         if overlap := getattr(trainer, "_crosscard_overlap", None):
             overlap.cancel()  # if training was stopped early
+        if saving := vars(getattr(trainer, "vllm_generation", trainer)).pop(SAVING, None):
+            logger.warning("%s", saving)
         try:
             self._send(args, state.global_step)
         except (CrosscardError, OSError) as error:
@@ -38,9 +45,8 @@ class SyncCallback(TrainerCallback):
             # A script saves its model after `train()`, and must get that far.
             logger.error("The last step did not reach the server. %s", error)
         finally:
-            self._outdate(
-                trainers.known
-            )  # this one too: its sync may have failed, and nothing keeps the server current
+            # This one too: its sync may have failed, and nothing keeps the server current.
+            self._outdate(trainers.known)
             if connection := getattr(trainers.client_of(trainer), "_crosscard", None):
                 connection.close()
 

@@ -1,12 +1,14 @@
 """TRL's `VLLMGeneration`: a PEFT model is sent as it is, and a lost server is waited for on every rank."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 from crosscard.integrations.patching import ALL_TRL, Patch
 from crosscard.integrations.trl import retries
 from crosscard.integrations.trl.connection import connection_of
+from crosscard.integrations.trl.saving import SAVING
 from crosscard.trainer.check import is_sharded_model
 
 LORA = Patch(
@@ -36,7 +38,11 @@ def _sync_weights(stream: Callable[[], None], generation: Any) -> None:
 @LORA.wraps("VLLMGeneration.generate")
 def _generate(generate: Callable[..., Any], generation: Any, *args: Any, **kwargs: Any) -> Any:
     attempt = partial(generate, *args, **kwargs)
-    return retries.together(generation, attempt, generation.sync_weights) if generation.mode == "server" else attempt()
+    if generation.mode != "server":
+        return attempt()
+    saving = generation.model.training and vars(generation).get(SAVING)
+    with saving.generating() if saving else nullcontext():
+        return retries.together(generation, attempt, generation.sync_weights)
 
 
 def _needs_stream(generation: Any) -> bool:

@@ -32,16 +32,17 @@ class _Asked(Exception):
     """Ends a rehearsal where TRL would generate, with that call's arguments."""
 
 
-def refuse_serial(trainer: Any) -> None:
-    """Before training starts."""
+def obstacle(trainer: Any) -> str | None:
+    """Why this trainer cannot overlap."""
     name = type(trainer).__name__
     if not all(hasattr(trainer, seam) for seam in _SEAMS):
-        raise UsageError(f"overlap=True is for GRPOTrainer and RLOOTrainer, and this is {name}. Leave it out.")
+        return f"overlap=True is for GRPOTrainer and RLOOTrainer, and this is {name}. Leave it out."
     if serial := next((each for each in _SERIAL if getattr(trainer, each, None)), None):
-        raise UsageError(
+        return (
             f"overlap=True cannot run with {serial.replace('factories', 'factory')}, as each turn waits for the "
             "trainer's own code. Leave one of them out, or use TRL's AsyncGRPOTrainer."
         )
+    return None
 
 
 def correct_for_the_lag(trainer: Any) -> None:

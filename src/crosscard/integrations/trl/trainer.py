@@ -67,7 +67,8 @@ def _overlap(trainer: Any) -> None:
 
     @functools.wraps(train)
     def train_overlapped(*args: Any, **kwargs: Any) -> Any:
-        overlap.refuse_serial(trainer)
+        if why := overlap.obstacle(trainer):
+            raise UsageError(why)
         trainer._crosscard_overlap = running = overlap.Overlap(trainer)
         with running.running():
             return train(*args, **kwargs)
