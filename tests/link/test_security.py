@@ -86,8 +86,8 @@ def test_another_user_cannot_attach_even_to_a_socket_made_public(address, caplog
         other = other_user("connect", address)
         assert other.stdout.readline() == "ready\n"
         assert len(pair.sync(model()).paths) == 1
-    with other:
-        heard = other.stdout.read()  # `communicate` would miss what `readline` has buffered
+        with other:
+            heard = other.stdout.read()  # `communicate` would miss what `readline` has buffered
     assert f"user {OTHER_USER}" in heard and heard.endswith(", [])\n")  # a reason, and no ring
     assert f"user {OTHER_USER}" in caplog.text
 

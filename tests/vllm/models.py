@@ -44,7 +44,10 @@ SMOL_SIZES = {
 
 
 def save_tiny(kind, folder, tokenizer=False, words=False, **changes):
-    """With a real `tokenizer`, or one whose `words` are only the numbers of the 500 tokens."""
+    """With a real `tokenizer`, or one whose `words` are only the numbers of the 500 tokens.
+
+    The first word is a letter, so that a server's warm-up prompt has some tokens.
+    """
     from tokenizers import Tokenizer
     from tokenizers.models import BPE
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
@@ -56,7 +59,9 @@ def save_tiny(kind, folder, tokenizer=False, words=False, **changes):
         real.save_pretrained(folder)
         settings["vocab_size"] = len(real)
     if words:
-        numbers = Tokenizer(BPE({f"w{number}": number for number in range(settings["vocab_size"])}, [], unk_token="w0"))
+        numbers = Tokenizer(
+            BPE({f"w{number}" if number else "e": number for number in range(settings["vocab_size"])}, [])
+        )
         PreTrainedTokenizerFast(tokenizer_object=numbers, eos_token="w2").save_pretrained(folder)
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **settings | changes))
