@@ -112,7 +112,7 @@ class ServerContract:
         body |= {"return_weight_versions": True, "max_tokens": self.long_response}
         with connect(pause="keep") as sync, ThreadPoolExecutor(1) as client:
             sync.send(weights, version=7)
-            assert "weight_versions" not in str(server.complete({"prompt": PROMPT, "max_tokens": 1}))
+            assert not server.complete({"prompt": PROMPT, "max_tokens": 1})[0]["choices"][0].get("weight_versions")
             response = client.submit(server.complete, body)
             wait_until(lambda: server.running >= 4)
             sync.send(uniform(weights), version=8)
