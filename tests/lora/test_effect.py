@@ -129,6 +129,14 @@ def test_on_a_busy_server_a_probe_decodes_alone_and_answers_nobody(server, name)
     assert len(seen) > 4 and max(seen) - min(seen) < NEAR
 
 
+def test_the_check_scores_on_a_busy_server(server):
+    model = step(adapted(server.model, target_modules=["q_proj", "lm_head"]))
+    with connect(server) as sync:
+        sync.send(model)
+        with under_load(server, None):
+            assert max(sync.check(model) for _ in range(3)) < NEAR
+
+
 def test_a_proof_that_a_pause_put_off_is_made_once_the_server_runs(server):
     server.rpc("skip", "o_proj", "1")
     model = untrained(server)

@@ -62,8 +62,10 @@ def sweep():
 
     with mock.patch.dict("os.environ", VLLM_API_KEY=""), pytest.raises(crosscard.UsageError, match="needs an API key"):
         grpo()
+    crosscard.enable_trl(lora="merge")
     with pytest.raises(crosscard.MismatchError, match="apart, and the server ties them"):
         grpo(peft_config=LoraConfig(r=4, target_modules=["embed_tokens", "q_proj"])).train()
+    crosscard.enable_trl(lora="auto")
     other = trl.GRPOConfig(**COMMON, **SERVER, **GROUPS, top_k=2, model_init_kwargs={"rms_norm_eps": 0.1})
     with pytest.raises(crosscard.MismatchError, match=r"rms_norm_eps is 0\.1"):
         make(trl.GRPOTrainer, other).train()

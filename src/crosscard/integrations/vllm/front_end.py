@@ -18,6 +18,7 @@ from crosscard.integrations.vllm.engine import ClientEngine, on_every_engine
 from crosscard.integrations.vllm.opt_in import pauses_in_front_end
 from crosscard.integrations.vllm.patches import adapter as adapter_patches
 from crosscard.integrations.vllm.patches import core, stamps
+from crosscard.integrations.vllm.patches.probe_alone import OWN_REQUEST
 from crosscard.protocol import Answer, Call, Decoded, Generate, Status, joined
 from crosscard.server.gate import FrontEnd
 
@@ -97,7 +98,7 @@ class VLLMFrontEnd(FrontEnd):
         params = SamplingParams(seed=call.seed, ignore_eos=True, detokenize=False, **wanted)
         given = {"type": "token", "prompt_token_ids": prompt, "cache_salt": secrets.token_hex()}
         probe = None if call.probe is None else adapter.probe_request(call.probe)
-        outputs = self._client.generate(given, params, f"crosscard-{secrets.token_hex(8)}", lora_request=probe)
+        outputs = self._client.generate(given, params, OWN_REQUEST + secrets.token_hex(8), lora_request=probe)
         output = [each async for each in outputs][-1]
         if output.outputs[0].finish_reason == "abort":
             raise PeerLostError("The server aborted the check's request. Sync again.")

@@ -1,7 +1,7 @@
-"""Gives a probe's requests steps of their own.
+"""Gives a probe's requests steps of their own, and with LoRA also the check's scoring.
 
-Some kernels serve only a step of one token. And with one slot for adapters, other requests could keep a probe waiting
-for ever.
+Some kernels serve only a step of one token. With one slot for adapters, other requests could keep a probe waiting for
+ever. And vLLM scores a prompt with the adapters of the step's sampled tokens, which on a CPU ends the engine.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,16 +15,19 @@ PROBE_ALONE = Patch(
     "probe-alone",
     "vllm",
     ("vllm.v1.core.sched.scheduler",),
-    "The proof that an adapter acts must decode one request alone, however busy the server is.",
+    "The proof that an adapter acts must decode one request alone, and the check score one, however busy the server.",
     ALL_VLLM,
     "avoid",
 )
+OWN_REQUEST = "crosscard-"
+"""How the id of each request of ours begins."""
 _PROBES, _STUCK = "_crosscard_probes", "_crosscard_stuck"
 
 
 @PROBE_ALONE.wraps("Scheduler.add_request")
 def _add_request(add: Callable[[Any], Any], scheduler: Any, request: Any) -> Any:
-    if is_probe(request.lora_request):
+    is_scored = request.request_id.startswith(OWN_REQUEST) and request.sampling_params.prompt_logprobs is not None
+    if is_probe(request.lora_request) or (is_scored and scheduler.lora_config):
         vars(scheduler).setdefault(_PROBES, []).append(request)
     return add(request)
 
@@ -48,7 +51,7 @@ def _schedule(schedule: Callable[..., Any], scheduler: Any, *args: Any, **kwargs
         if alone:
             return request is probe
         # A hidden probe's seat must not be given away.
-        return not is_probe(request.lora_request) and (not seated or request in scheduler.running)
+        return request not in own[_PROBES] and (not seated or request in scheduler.running)
 
     with _only(scheduler, [each for each in own.values() if isinstance(each, RequestQueue)], runs):
         output = schedule(*args, **kwargs)
