@@ -62,7 +62,7 @@ def test_an_adapter_is_set_against_the_file_and_a_merge_against_dense(planned, c
     assert "crosscard, adapter 1,000.0 12.0x 5.0%" in " ".join(capsys.readouterr().out.split())
 
 
-@pytest.mark.parametrize("suite", suites.SUITES)
+@pytest.mark.parametrize("suite", [name for name, suite in suites.SUITES.items() if suite.timed == "Sync"])
 def test_every_row_takes_one_line_at_80_columns(suite, planned, capsys):
     report = Report(1, "delta", 30_000_000_000, 1.0, stages=dict.fromkeys(["encode", "download", "upload"], 1.0))
     against = dict.fromkeys(["gloo", "ipc", "file", "dense"], 999)
@@ -85,7 +85,16 @@ def test_each_process_sees_one_card_but_for_the_cards_own_collective(planned, tm
     assert seen == {"dense": [("0", None), ("1", None)], "over-xccl": [(None, None), (None, "1")]}
 
 
-@pytest.mark.parametrize("options", [["--server-flags=--enforce-eager"], ["--vllm", "--receivers=2"], ["--lora"]])
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--server-flags=--enforce-eager"],
+        ["--vllm", "--receivers=2"],
+        ["--lora"],
+        ["--vllm", "--grpo"],
+        ["--grpo", "--receivers=2"],
+    ],
+)
 def test_options_that_do_not_go_together_are_named(options):
     done = crosscard("bench", *options)
     assert done.status == 2

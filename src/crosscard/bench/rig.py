@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 
 from crosscard import Report
-from crosscard.bench.rows import Row
+from crosscard.bench.rows import Result, Row
 
 
 @dataclass
@@ -39,6 +39,13 @@ class Rig(Protocol):
 
     def step(self, row: Row, version: int, sample: Sample) -> AbstractContextManager[None]:
         """Surrounds each call: it changes the weights before, and raises afterwards if they did not arrive."""
+
+
+@runtime_checkable
+class OwnLoop(Protocol):
+    """A rig whose library runs the loop, and which so times a row itself."""
+
+    def measure(self, row: Row) -> Result: ...
 
 
 def synchronize(device: torch.device) -> None:

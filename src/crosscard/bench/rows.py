@@ -7,11 +7,12 @@ import msgspec
 
 from crosscard import Report
 
-SuiteName = Literal["transport", "vllm", "lora"]
+SuiteName = Literal["transport", "vllm", "lora", "grpo"]
+Span = tuple[float, float]
 
 
 class Row(msgspec.Struct, frozen=True):
-    """One way to move the weights, to be timed."""
+    """One way to move the weights, or to train, to be timed."""
 
     key: str
     label: str
@@ -21,7 +22,7 @@ class Row(msgspec.Struct, frozen=True):
     """The methods that are its baselines."""
     share: float = 1.0
     """Of the values, changed before each sync."""
-    launch: Literal["plain", "all-cards", "ipc"] = "plain"
+    launch: Literal["plain", "all-cards", "ipc", "colocated"] = "plain"
     """Rows that need their processes started in another way run apart."""
     transport: Literal["shm", "xccl", "nccl", "gloo"] = "shm"
     delta: bool | Literal["auto"] = False
@@ -33,6 +34,8 @@ class Row(msgspec.Struct, frozen=True):
     """Whether the call is `send_async`."""
     buffer_bytes: int | None = None
     """The size of the `ipc` engine's packed buffer, or None for a handle to each tensor."""
+    balance: float = 1.0
+    """The time to generate over the time to train, as it is aimed for."""
 
     @property
     def busy(self) -> bool:
@@ -55,10 +58,30 @@ class Task(msgspec.Struct, frozen=True):
     receivers: int = 1
     rows: list[Row] = []
     folder: str = ""
+    lora: bool = False
+    server_flags: list[str] = []
+    completions: list[tuple[float, int]] = []
+    """The length that earlier rows found for each balance."""
+
+
+class Step(msgspec.Struct):
+    """The mean step of training."""
+
+    samples: int
+    prompt_tokens: int
+    completion_tokens: int
+    generating_seconds: float
+    training_seconds: float
+    """With rewards, tokenising and scoring: all that the trainer does but sync and wait for samples."""
+    syncing_seconds: float
+    server_busy: float
+    trainer_busy: float
+    spans: dict[str, list[Span]]
+    """When each of generating, training and syncing ran, over all the timed steps."""
 
 
 class Result(msgspec.Struct):
-    """What was measured for one row. Each time is a median, in seconds."""
+    """What was measured for one row. Each time is in seconds: the median sync's, or the mean step's."""
 
     key: str
     label: str
@@ -78,6 +101,9 @@ class Result(msgspec.Struct):
     extra_card_bytes: int | None = None
     """The most that any one process, but a server, took beyond its weights."""
     error: str | None = None
+    step: Step | None = None
+    over_longer: float | None = None
+    """An overlapped step, over the longer of generating and training when they run in turn."""
 
 
 class Results(msgspec.Struct):
@@ -93,6 +119,7 @@ class Results(msgspec.Struct):
     receivers: int = 1
     vllm: str | None = None
     server_flags: list[str] = []
+    lora: bool = False
 
 
 def shared_file(folder: Path) -> Path:
@@ -104,6 +131,10 @@ def compare(rows: list[Row], results: list[Result]) -> None:
     by_key = {row.key: row for row in rows}
     timed = [(by_key[result.key], result, result.seconds) for result in results if result.seconds]
     for row, result, seconds in timed:
+        alike = [each for each in timed if (each[0].busy, each[0].balance) == (row.busy, row.balance)]
         for method in row.against:
-            if alike := [took for other, _, took in timed if (other.method, other.busy) == (method, row.busy)]:
-                result.against[method] = min(alike) / seconds
+            if baselines := [took for other, _, took in alike if other.method == method]:
+                result.against[method] = min(baselines) / seconds
+        for other, baseline, _ in alike:
+            if (row.method, other.method) == ("overlapped", "in-turn") and (step := baseline.step):
+                result.over_longer = seconds / max(step.generating_seconds, step.training_seconds)

@@ -16,6 +16,8 @@ from pathlib import Path
 import msgspec
 
 from crosscard import CrosscardError, DeadlineError, UsageError
+from crosscard.bench.grpo import command as grpo
+from crosscard.bench.grpo.tokenizer import save_tokenizer
 from crosscard.bench.rows import Result, Results, Row, Task, compare, shared_file
 from crosscard.bench.suites import SUITES
 from crosscard.bench.vllm.command import server_command
@@ -25,6 +27,7 @@ from crosscard.cards import Inventory, apply_changes, inventory_for
 _STARTUP_SECONDS = 1800
 # All stays on this host, and vLLM's own client, which is a baseline, sends no key.
 _CHANGES = {"GLOO_SOCKET_IFNAME": "lo", "CROSSCARD_ADDRESS": None, "VLLM_API_KEY": None}
+_CHANGES |= {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
 
 def find_cards(device: str) -> Inventory | None:
@@ -52,7 +55,7 @@ class Bench:
             rows, first = [row for row in task.rows if row.launch == launch], not done
             progress(f"Starting {'vLLM' if suite.served else 'processes'} for {', '.join(row.key for row in rows)}")
             try:
-                for result in self._results(rows):
+                for result in self._results(rows, done):
                     done[result.key] = result
                     progress(f"[{len(done)}/{len(task.rows)}] {result.label}")
             except CrosscardError as error:
@@ -65,7 +68,12 @@ class Bench:
         hardware = [f"{len(os.sched_getaffinity(0))} CPU cores"]
         if self.inventory:
             hardware = [self.inventory.visible[index].name for index in sorted({0, *self._receivers_cards()})]
-        served = task.receivers, version("vllm") if suite.served else None, self.server_flags
+        if task.suite == "grpo" and self.inventory and len(hardware) == 1:
+            hardware = [f"one {hardware[0]}, which the roles share"]
+        elif task.suite == "grpo" and not self.inventory:
+            trainer, server = grpo.cores_of_roles()
+            hardware[0] += ", which the roles share" if trainer == server else f", {len(server)} for each role"
+        served = task.receivers, version("vllm") if suite.served else None, self.server_flags, task.lora
         return Results(task.suite, task.device, hardware, version("torch"), sum(sizes), len(sizes), results, *served)
 
     def command(self, rows: list[Row], folder: Path) -> list[str]:
@@ -74,23 +82,40 @@ class Bench:
         command = [sys.executable, "-m", "crosscard", "run", "--device", self.task.device, "--no-probe"]
         command += ["--share-cards", "--restarts", "0", "--startup-timeout", str(_STARTUP_SECONDS)]
         command += ["--layout", "index"] if launch == "all-cards" else []
-        command += ["--trainer", shlex.join([*worker, "0"]), "--trainer-cards", "0"]
-        for rank, card in enumerate(self._receivers_cards(), start=1):
-            served = SUITES[self.task.suite].served
-            receiver = [*server_command(rows), *self.server_flags] if served else [*worker, str(rank)]
+        trainer, *receivers = self._roles(rows, worker)
+        command += ["--trainer", shlex.join(trainer), "--trainer-cards", "0"]
+        for receiver, card in zip(receivers, self._receivers_cards(), strict=False):
             command += ["--server", shlex.join(receiver), "--server-cards", str(0 if launch == "ipc" else card)]
         return command
+
+    def _roles(self, rows: list[Row], worker: list[str]) -> list[list[str]]:
+        """The trainer's command, and each receiver's."""
+        task, trainer = self.task, [*worker, "0"]
+        if not SUITES[task.suite].served:
+            return [[*worker, str(rank)] for rank in range(1 + task.receivers)]
+        if task.suite != "grpo":
+            return [trainer, [*server_command(rows), *self.server_flags]]
+        roles, cores = [trainer, [*grpo.server_command(task), *self.server_flags]], [*grpo.cores_of_roles()]
+        if rows[0].launch == "colocated":
+            roles, cores = [trainer], [sorted({*cores[0], *cores[1]})]
+        return roles if self.inventory else list(map(grpo.pinned, roles, cores))
 
     def _receivers_cards(self) -> list[int]:
         others = len(self.inventory.together) - 1 if self.inventory else 0
         return [1 + rank % others if others else 0 for rank in range(self.task.receivers)]
 
-    def _results(self, rows: list[Row]) -> Iterator[Result]:
+    def _results(self, rows: list[Row], done: dict[str, Result]) -> Iterator[Result]:
         with tempfile.TemporaryDirectory(prefix="crosscard-") as name:
             folder = Path(name)
-            task = msgspec.structs.replace(self.task, rows=rows, folder=name)
+            steps = ((row.balance, done[row.key].step) for row in self.task.rows if row.key in done)
+            found = [(balance, step.completion_tokens) for balance, step in steps if step]
+            task = msgspec.structs.replace(
+                self.task, rows=rows, folder=name, server_flags=self.server_flags, completions=found
+            )
             (folder / "task").write_bytes(msgspec.json.encode(task))
             (folder / "config.json").write_text(json.dumps(config_for(task.nbytes)))
+            if task.suite == "grpo":
+                save_tokenizer(folder, config_for(task.nbytes)["vocab_size"])
             (folder / "results").touch()
             command, env = self.command(rows, folder), apply_changes(os.environ, _CHANGES)
             with (folder / "log").open("wb") as log:

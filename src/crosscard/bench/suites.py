@@ -19,6 +19,7 @@ class Suite(NamedTuple):
     note: str
     served: bool = True
     """Whether the receiver is a vLLM server."""
+    timed: str = "Sync"
 
 
 def _transport_rows(task: Task, several_cards: bool) -> list[Row]:
@@ -73,6 +74,24 @@ def _lora_rows(task: Task, several_cards: bool) -> list[Row]:
     ]
 
 
+def _grpo_rows(task: Task, several_cards: bool) -> list[Row]:
+    rows = []
+    for name, balance in {"1:1": 1.0, "1:3": 1 / 3, "3:1": 3.0}.items():
+        rows += [
+            Row(f"in-turn-{name}", f"{name}, in turn", "in-turn", (), balance=balance),
+            Row(f"overlapped-{name}", f"{name}, overlapped", "overlapped", ("in-turn", "colocated"), balance=balance),
+            Row(
+                f"colocated-{name}",
+                f"{name}, colocated",
+                "colocated",
+                ("in-turn",),
+                launch="colocated",
+                balance=balance,
+            ),
+        ]
+    return rows
+
+
 SUITES: dict[SuiteName, Suite] = {
     "transport": Suite(
         _transport_rows,
@@ -99,5 +118,15 @@ SUITES: dict[SuiteName, Suite] = {
         f"Medians, for rank {RANK} on all linear layers, with each value moved by {LEARNING_RATE:g} before a sync. "
         "File saves the adapter to /dev/shm. Memory is the most that the trainer held beyond its model, as a share of "
         "the model.",
+    ),
+    "grpo": Suite(
+        _grpo_rows,
+        "crosscard.bench.grpo.rig:GrpoRig",
+        groups_for,
+        ("Steps/s", "Gain", "Gen s", "Train s", "Sync s", "Ratio", "Busy %", "Longer"),
+        "Means. Gain is against in turn. Ratio is generating over training, as reached. Busy is the server's share of "
+        "the time, and the trainer's. Longer is the step over the longer side in turn. Colocated is TRL with vLLM in "
+        "the trainer's process, on its card or on both roles' cores.",
+        timed="Step",
     ),
 }

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from crosscard import UsageError
-from crosscard.bench.rig import Rig, Sample
+from crosscard.bench.rig import OwnLoop, Rig, Sample
 from crosscard.bench.rows import Result, Row, Task
 from crosscard.bench.suites import SUITES
 from crosscard.placement.layouts import OFFSET
@@ -33,7 +33,10 @@ def main(task: Task, rank: int) -> None:
     rig, versions = resolve_name(SUITES[task.suite].rig)(task, device, rank), itertools.count()
     for row in task.rows:
         try:
-            result = _measure(rig, row, itertools.islice(versions, _WARM_UPS + task.repeats), device)
+            if isinstance(rig, OwnLoop):
+                result = rig.measure(row)
+            else:
+                result = _measure(rig, row, itertools.islice(versions, _WARM_UPS + task.repeats), device)
         except UsageError as error:  # every rank is refused alike, so the next row can run
             result = Result(row.key, row.label, error=str(error))
         if rank == 0:

@@ -13,19 +13,24 @@ from crosscard.errors import UsageError
 
 def bench(
     size: Annotated[
-        float | None, typer.Option(min=0.001, max=1000, help="GB of bf16 weights. [default: 3.09 on cards, else 0.3]")
+        float | None,
+        typer.Option(
+            min=0.001, max=1000, help="GB of bf16 weights. [default: 3.09 on cards, else 0.3; 0.004 for --grpo]"
+        ),
     ] = None,
     device: Annotated[str, typer.Option(help="auto, xpu, cuda or cpu.")] = "auto",
     only: Annotated[str, typer.Option(help="Keys of the rows to run, such as gloo,dense,auto-1.")] = "",
     receivers: Annotated[int, typer.Option(min=1, max=64, help="Receiving processes.")] = 1,
-    repeats: Annotated[int, typer.Option(min=1, help="Timed syncs for each row.")] = 5,
+    repeats: Annotated[int, typer.Option(min=1, help="Timed syncs, or steps, for each row.")] = 5,
     timeout: Annotated[float, typer.Option(min=1, max=86400, help="Seconds that any one wait may take.")] = 120,
     chart: Annotated[Path | None, typer.Option(help="Also draw a chart, to a .png or .svg file.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     vllm: Annotated[bool, typer.Option("--vllm", help="Time the whole sync, through a real vLLM server.")] = False,
-    server_flags: Annotated[str, typer.Option(help="With --vllm, more flags for `vllm serve`.")] = "",
+    grpo: Annotated[bool, typer.Option("--grpo", help="Time steps of TRL's GRPO, in turn and overlapped.")] = False,
+    server_flags: Annotated[str, typer.Option(help="With --vllm or --grpo, more flags for `vllm serve`.")] = "",
     lora: Annotated[
-        bool, typer.Option("--lora", help="With --vllm, sync a PEFT model: its adapter, or merged.")
+        bool,
+        typer.Option("--lora", help="With --vllm, sync a PEFT model: its adapter, or merged. With --grpo, train one."),
     ] = False,
 ) -> None:
     """Time each sync path on this host, beside its baselines."""
@@ -41,15 +46,21 @@ def bench(
             raise UsageError(f"This needs {module}. Install crosscard's `bench` extra.")
     if chart and not (chart.suffix in (".png", ".svg") and chart.parent.is_dir()):
         raise UsageError(f"--chart is {str(chart)!r}. Name a .png or .svg file in a folder that exists.")
-    flags = _server_flags(server_flags, vllm, receivers)
-    if lora and not vllm:
-        raise UsageError("--lora needs a server. Add --vllm.")
+    if vllm and grpo:
+        raise UsageError("--vllm and --grpo are two benchmarks. Run one at a time.")
+    server = "--vllm" if vllm else "--grpo" if grpo else None
+    flags = _server_flags(server_flags, server, receivers)
+    if lora and not server:
+        raise UsageError("--lora needs a server. Add --vllm or --grpo.")
+    if grpo and find_spec("trl") is None:
+        raise UsageError("--grpo needs TRL in this environment. Run `pip install trl`.")
     if lora and find_spec("peft") is None:
         raise UsageError("--lora needs PEFT in this environment. Run `pip install peft`.")
     inventory = find_cards(device)
-    kind, nbytes = inventory.device if inventory else "cpu", 1e9 * (size or (3.09 if inventory else 0.3))
-    suite: SuiteName = "lora" if lora else "vllm" if vllm else "transport"
-    task = Task(suite, kind, nbytes, repeats, timeout, receivers)
+    kind = inventory.device if inventory else "cpu"
+    nbytes = 1e9 * (size or (3.09 if inventory else 0.004 if grpo else 0.3))
+    suite: SuiteName = "grpo" if grpo else "lora" if lora else "vllm" if vllm else "transport"
+    task = Task(suite, kind, nbytes, repeats, timeout, receivers, lora=lora)
     rows = SUITES[suite].rows(task, bool(inventory and len(inventory.together) > receivers))
     keys = only.replace(",", " ").split()
     if unknown := set(keys) - {row.key for row in rows}:
@@ -64,13 +75,14 @@ def bench(
         show.draw_chart(results, chart)
 
 
-def _server_flags(typed: str, vllm: bool, receivers: int) -> list[str]:
-    if typed and not vllm:
-        raise UsageError(f"--server-flags is {typed!r}, but only --vllm starts a server. Add that, or drop the flags.")
-    if vllm and receivers > 1:
-        raise UsageError(f"--receivers is {receivers}, but --vllm starts one server. Drop one of them.")
-    if vllm and find_spec("vllm") is None:
-        raise UsageError("--vllm needs vLLM in this environment. Run it where the server runs.")
+def _server_flags(typed: str, server: str | None, receivers: int) -> list[str]:
+    """`server` is the option that starts one."""
+    if typed and not server:
+        raise UsageError(f"--server-flags is {typed!r}, but no server starts. Add --vllm or --grpo, or drop the flags.")
+    if server and receivers > 1:
+        raise UsageError(f"--receivers is {receivers}, but {server} starts one server. Drop one of them.")
+    if server and find_spec("vllm") is None:
+        raise UsageError(f"{server} needs vLLM in this environment. Run it where the server runs.")
     try:
         return shlex.split(typed)
     except ValueError as error:

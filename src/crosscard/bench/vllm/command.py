@@ -18,18 +18,25 @@ def vllm_release() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"[0-9]+", version("vllm"))[:2]))
 
 
-def server_command(rows: list[Row]) -> list[str]:
+def serve() -> list[str]:
     """It serves the config.json in its working folder."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    # The baselines, and the check of the live weights, use the development routes.
-    variables = ["VLLM_SERVER_DEV_MODE=1", "VLLM_NO_USAGE_STATS=1", "VLLM_HOST_IP=127.0.0.1"]
     # The model's path is part of the key of vLLM's compile cache, so it must not name the temporary folder.
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", "./", "--port", str(port)]
+    return [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", "./", "--port", str(port)]
+
+
+def memory_flags(requests: int) -> list[str]:
+    """A cache of a fixed size leaves the rest of a shared card to the trainer."""
+    return ["--max-num-seqs", str(requests), "--kv-cache-memory-bytes", "1G", "--gpu-memory-utilization", "0.1"]
+
+
+def server_command(rows: list[Row]) -> list[str]:
+    # The baselines, and the check of the live weights, use the development routes.
+    variables = ["VLLM_SERVER_DEV_MODE=1"]
+    command = [*serve(), *memory_flags(REQUESTS)]
     extension = _EXTENSION if vllm_release() >= (0, 22) else BENCH_EXTENSION
     command += ["--load-format", "dummy", "--skip-tokenizer-init", "--worker-extension-cls", extension]
-    # A cache of a fixed size leaves the rest of a shared card to the trainer.
-    command += ["--max-num-seqs", str(REQUESTS), "--kv-cache-memory-bytes", "1G", "--gpu-memory-utilization", "0.1"]
     if rows[0].launch == "ipc":  # its handles travel pickled
         variables.append("VLLM_ALLOW_INSECURE_SERIALIZATION=1")
         command += ["--weight-transfer-config", '{"backend": "ipc"}']

@@ -1,0 +1,1 @@
+"""`crosscard bench --grpo`: whole steps of TRL's GRPO."""
