@@ -1,4 +1,4 @@
-"""Plans every `crosscard run` line of the Arc and Docker guides, for a host with two Intel cards."""
+"""Plans every `crosscard run` line of the README and the guides, for a host with two Intel cards."""
 
 import json
 import re
@@ -28,7 +28,7 @@ def plan_service(file, name):
     return plan(service["command"], **service.get("environment", {})), service
 
 
-@pytest.mark.parametrize("page", ["../README.md", "docker.md", "grpo-on-arc.md"])
+@pytest.mark.parametrize("page", ["../README.md", "docker.md", "grpo-on-arc.md", "lora.md", "servers.md", "trl.md"])
 def test_run_lines_put_the_roles_on_different_cards(page):
     blocks = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL))
     lines = re.findall(r"crosscard run .*", blocks.replace("\\\n", " "))

@@ -4,7 +4,7 @@ import sys
 
 
 def test_the_two_programs_in_the_manual_sync(pytestconfig, address):
-    trainer, server, _ = re.findall(
+    trainer, server = re.findall(
         r"```python\n(.*?)```", (pytestconfig.rootpath / "docs/sync.md").read_text(), re.DOTALL
     )
     options = {"cwd": address.rpartition("/")[0], "stdout": subprocess.PIPE, "text": True}

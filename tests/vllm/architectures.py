@@ -1,4 +1,4 @@
-"""Popular architectures as small random models. The table in docs/policy.md is made from these."""
+"""Popular architectures as small random models. The table in docs/internals/proofs.md is made from these."""
 
 from typing import NamedTuple
 

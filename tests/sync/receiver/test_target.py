@@ -11,7 +11,7 @@ from tests.sync.pairs import Pair, assert_same, noise, nudge
 
 @pytest.fixture
 def shards(pytestconfig):
-    section = (pytestconfig.rootpath / "docs/sync.md").read_text().partition("## Writing a target")[2]
+    section = (pytestconfig.rootpath / "docs/internals/extending.md").read_text().partition("## Writing a target")[2]
     names = {}
     exec(re.search(r"```python\n(.*?)```", section, re.DOTALL)[1], names)
     return [names["FusedShard"](rank) for rank in range(2)]

@@ -1,7 +1,7 @@
 """How each kind of card launches the kernels.
 
 A program always covers one block, so more warps leave each thread less of it to hold. Intel's settings have enough
-warps that its compiler spills no register: tests/intel checks that, and docs/intel.md has the figures.
+warps that its compiler spills no register: tests/intel checks that; see docs/internals/data-path.md.
 """
 
 from collections.abc import Callable
