@@ -3,16 +3,17 @@
 import atexit
 import logging
 import os
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from weakref import WeakSet
 
 import torch
 
 from crosscard.errors import CrosscardError, PeerLostError, UsageError
-from crosscard.integrations.trl import metrics, options, trainers
+from crosscard.integrations.trl import metrics, options, preemption, trainers
 from crosscard.integrations.trl.block import SpooledBlock, StreamedBlock
 from crosscard.integrations.trl.watch import Watch
 from crosscard.integrations.vllm.client import VLLMSync
@@ -26,6 +27,7 @@ logger = logging.getLogger("crosscard")
 LEAST_TIMEOUT = 60.0
 _RESTART_SECONDS = 3600.0
 """`crosscard run` starts a dead server again, and ends the run if that fails."""
+_LOOK_SECONDS = 1.0
 _open: WeakSet[VLLMSync] = WeakSet()
 
 
@@ -54,7 +56,13 @@ class ServerConnection:
 
     def wait_for_servers(self) -> None:
         """A server that is restarting need not end the run."""
-        self.sync.wait_for_servers(max(self.timeout, _RESTART_SECONDS * ("CROSSCARD_RUN_ID" in os.environ)))
+        deadline = time.monotonic() + max(self.timeout, _RESTART_SECONDS * ("CROSSCARD_RUN_ID" in os.environ))
+        while time.monotonic() < deadline:
+            with suppress(PeerLostError):
+                return self.sync.wait_for_servers(_LOOK_SECONDS)
+            preemption.check(trainers.owner_of(self._client))
+            time.sleep(_LOOK_SECONDS / 4)
+        return self.sync.wait_for_servers(_LOOK_SECONDS)
 
     def send(
         self, weights: Iterable[tuple[str, torch.Tensor]] | torch.nn.Module, manifest: Sequence[Any] | None = None

@@ -13,8 +13,9 @@ def client_of(trainer: Any) -> Any:
     return getattr(trainer, "weight_transfer", None) or getattr(generation, "vllm_client", None)
 
 
-def owner_of(client: object) -> Any:
-    return next((trainer for trainer in known if client_of(trainer) is client), None)
+def owner_of(part: object) -> Any:
+    """The trainer with this client, or this `VLLMGeneration`."""
+    return next((each for each in known if part in (client_of(each), getattr(each, "vllm_generation", each))), None)
 
 
 def sender_of(trainer: Any) -> Callable[[], None] | None:
