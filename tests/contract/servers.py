@@ -143,6 +143,7 @@ class ServerContract:
             assert len(sync.send(model.state_dict()).caught_up) == 1
         server.spoil()
         assert server.version == "default"
+        assert not server.holds(server.model)  # which also puts back the vocabulary's padding, as no sync does
 
     def test_nothing_stale_stays_in_the_prefix_cache(self, server, connect, model):
         prompt = list(range(3, 203))
