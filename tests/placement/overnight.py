@@ -32,7 +32,6 @@ class Trainer(trl.GRPOTrainer):
     def _generate_and_score_completions(self, inputs):
         adapters[self.state.global_step + 1] = self._adapter()
         batch = super()._generate_and_score_completions(inputs)
-        noted["version"] = self._logs["extra"]["crosscard/version"][-1]
         noted["gaps"] = {version: self._gap(batch, adapters[version]) for version in list(adapters)[-3:]}
         return batch
 
@@ -52,6 +51,7 @@ class Trainer(trl.GRPOTrainer):
 
 class Note(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, **_):
+        noted["version"] = trainer._logs["extra"]["crosscard/version"][-1]
         with (folder / "steps").open("a") as file:
             print(json.dumps(noted | {"step": state.global_step}), file=file)
 

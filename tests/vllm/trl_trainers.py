@@ -106,12 +106,13 @@ def overlapped():
         trainer = getattr(trl, f"{kind}Trainer")(model, recording, config, **data, callbacks=list(callbacks), **options)
         trainer.train(resume_from_checkpoint=resume)
         trainer.accelerator.wait_for_everyone()
-        lags = [step["crosscard/lag"] for step in trainer.state.log_history if "crosscard/lag" in step]
+        logs = [each for each in trainer.state.log_history if each["step"] > seen[0][0]]
+        lags = [each["crosscard/lag"] for each in logs if "crosscard/lag" in each]
         return seen, lags, trainer
 
     def compare(lags, **options):
         (expected, none, _), (seen, logged, trainer) = run(False, **options), run(True, **options)
-        assert seen == expected and not none
+        assert seen == expected and not none, (seen, expected, none)
         assert logged == lags or not trainer.is_world_process_zero(), logged
         return trainer
 
@@ -119,7 +120,7 @@ def overlapped():
     saved = {"max_steps": 7, "save_strategy": "steps", "save_steps": 2}
     trainer = compare([0, 1, 1, 1, 1, 1, 1], changes=saved | evaluated)
     assert not trainer.is_world_process_zero() or set(trainer._logs["extra"]["crosscard/version"]) <= {6, 8}
-    compare([0, 1, 0, 1, 1, 1, 1], changes=saved, resume=f"{folder}/checkpoint-2")
+    compare([0, 1, 1, 1, 1], changes=saved, resume=f"{folder}/checkpoint-2")
     reused = {"max_steps": 8, "gradient_accumulation_steps": 2, "steps_per_generation": 2, "num_iterations": 2}
     compare([0, 1, 1, 1], changes=reused, peft_config=LoraConfig(r=4, target_modules="all-linear"))
     if trainer.accelerator.num_processes > 1:
