@@ -54,15 +54,21 @@ class ServerConnection:
         """The version that a request made now must be answered from."""
         return self.sync.version.number if self.sync.version else None
 
-    def wait_for_servers(self) -> None:
-        """A server that is restarting need not end the run."""
+    def wait_for_servers(self, lost: bool = False) -> None:
+        """A server that is restarting need not end the run. One that was `lost` may still have its engine connected."""
+
+        def look() -> None:
+            if lost:
+                self.sync.servers[0].wait_until_up(_LOOK_SECONDS)
+            self.sync.wait_for_servers(_LOOK_SECONDS)
+
         deadline = time.monotonic() + max(self.timeout, _RESTART_SECONDS * ("CROSSCARD_RUN_ID" in os.environ))
         while time.monotonic() < deadline:
             with suppress(PeerLostError):
-                return self.sync.wait_for_servers(_LOOK_SECONDS)
+                return look()
             preemption.check(trainers.owner_of(self._client))
             time.sleep(_LOOK_SECONDS / 4)
-        return self.sync.wait_for_servers(_LOOK_SECONDS)
+        return look()
 
     def send(
         self, weights: Iterable[tuple[str, torch.Tensor]] | torch.nn.Module, manifest: Sequence[Any] | None = None

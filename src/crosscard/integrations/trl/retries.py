@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from crosscard.errors import PeerLostError
+from crosscard.errors import PeerLostError, untagged
 from crosscard.integrations.trl import preemption, trainers
 from crosscard.integrations.trl.connection import Behind, connection_of
 
@@ -88,9 +88,9 @@ def _recover(client: Any, failure: PeerLostError, tried: int) -> str | Exception
     """`send` or `retry`, once the servers are up, or else the error to end with."""
     if tried >= _TRIES:
         return failure
-    logger.warning("%s The trainer waits for its servers, and tries again.", failure)
+    logger.warning("%s The trainer waits for its servers, and tries again.", untagged(str(failure)))
     try:
-        connection_of(client).wait_for_servers()
+        connection_of(client).wait_for_servers(lost=True)
     except Exception as error:
         return error
     return "send" if isinstance(failure, Behind) else "retry"
