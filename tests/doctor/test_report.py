@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 from crosscard import UsageError
 from crosscard.cards import Card
 from crosscard.doctor.compare import compare, load
-from crosscard.doctor.redact import redactor
+from crosscard.doctor.redact import redactor, without_addresses
 from crosscard.doctor.report import write_markdown
 from crosscard.doctor.results import FORMAT, Examination, Probe
 from crosscard.explain.findings import finding
@@ -139,6 +139,18 @@ def test_redaction(text, redacted):
 def test_addresses_are_redacted_but_versions_are_not():
     report = write_markdown(examination("10.1.2.3"), {})
     assert report.count("10.1.2.3") == report.count("| torch | `10.1.2.3` |") == 1
+
+
+@pytest.mark.parametrize("address", ["2001:db8::7", "FD00:1:2:3:4:5:6:7", "fe80::1a2b:3c4d"])
+def test_ipv6_addresses_are_redacted(address):
+    assert (
+        without_addresses(f"to [{address}]:29500 from addr:{address}.") == "to [<address>]:29500 from addr:<address>."
+    )
+
+
+def test_what_only_resembles_an_ipv6_address_is_kept():
+    text = "[::1]:80, x[1::2], c10::Error, std::bad_alloc, PCI 2000:83:00.0 and 2026:12:31:04:35"
+    assert without_addresses(text) == text
 
 
 @pytest.mark.parametrize("name", ["allocate", "host-ram", "peer-copy", "broadcast"])

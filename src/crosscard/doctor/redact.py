@@ -1,6 +1,7 @@
 """Takes user names, host names, addresses and secrets out of text that is meant to be posted."""
 
 import contextlib
+import ipaddress
 import os
 import pwd
 import re
@@ -15,6 +16,8 @@ _SHAPES = (
     (r"[\w.+-]{1,64}@[\w-]+(\.[\w-]+)*", "<user>@<host>"),
 )
 _ADDRESS = re.compile(r"(?<![\w.])(?!127\.)(?:[0-9]{1,3}\.){3}[0-9]{1,3}(?!\w|\.[0-9])")
+# Global, private and link-local ranges alone, which no slice, C++ name or PCI address resembles.
+_ADDRESS_6 = re.compile(r"(?<![^\W_])[23f][0-9a-f]{3}(?::[0-9a-f]{0,4}){1,6}:[0-9a-f]{1,4}(?!\w)", re.IGNORECASE)
 
 
 def redactor(env: Mapping[str, str]) -> Callable[[str], str]:
@@ -40,4 +43,12 @@ def redactor(env: Mapping[str, str]) -> Callable[[str], str]:
 
 def without_addresses(text: str) -> str:
     """Apart from the rest, as a version such as 2021.17.1.2 or 6.6.87.2 can look like an address."""
-    return _ADDRESS.sub("<address>", text)
+    return _ADDRESS_6.sub(_hide_if_valid, _ADDRESS.sub("<address>", text))
+
+
+def _hide_if_valid(match: re.Match[str]) -> str:
+    try:
+        ipaddress.IPv6Address(match[0])
+    except ValueError:
+        return match[0]
+    return "<address>"
