@@ -86,6 +86,16 @@ def test_a_memory_share_of_the_users_or_a_card_of_its_own_is_left_alone(own):
     assert "utilization" not in added(share_cards=True)
 
 
+def test_on_the_cpu_a_server_leaves_the_trainer_memory():
+    assert added(device="cpu").endswith("--gpu-memory-utilization 0.3")
+    assert "utilization" not in added(device="cpu", trainer=None)
+
+
+@pytest.mark.parametrize("server", ["VLLM_CPU_KVCACHE_SPACE=1 vllm serve M", "vllm serve M --kv-cache-memory-bytes 1G"])
+def test_on_the_cpu_a_cache_of_the_users_size_needs_no_share(server):
+    assert "utilization" not in added(server, device="cpu")
+
+
 @pytest.mark.slow
 def test_a_service_is_awaited_and_its_death_ends_the_run(start):
     service = python(SERVER.replace(":= 200", ":= 405"), "--port", port := free_port())

@@ -41,7 +41,7 @@ def test_layout_index_and_the_cpu():
     server = planned(SERVE, "2", layout=Layout.INDEX, device="cuda").roles["server"]
     assert ("--base-gpu-id" in server.command, server.env["CUDA_VISIBLE_DEVICES"]) == (False, "2,0,1,3")
     server = planned(device="cpu").roles["server"]
-    assert (server.command[-2:], server.env["SGLANG_USE_CPU_ENGINE"]) == (("--device", "cpu"), "1")
+    assert (server.command[-4:-2], server.env["SGLANG_USE_CPU_ENGINE"]) == (("--device", "cpu"), "1")
 
 
 def test_replicas_share_the_admin_key_that_one_was_given():
@@ -111,3 +111,18 @@ def test_lora_elsewhere():
         test_plan.planned("vllm serve M --no-enable-lora", lora=True)
     with pytest.raises(UsageError, match="no --server"):
         test_plan.planned([], lora=True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "options", "shared"),
+    [
+        ("", {"visible": "0", "share_cards": True}, True),
+        ("--mem-frac 0.5", {"visible": "0", "share_cards": True}, False),
+        ("", {}, False),
+        ("", {"device": "cpu"}, True),
+        ("--max-total-tokens 4096", {"device": "cpu"}, False),
+    ],
+)
+def test_beside_a_trainer_it_gets_a_share_of_the_memory(flags, options, shared):
+    command = planned(f"{SERVE} {flags}", **options).roles["server"].command
+    assert (command[-2:] == ("--mem-fraction-static", "0.3")) == shared

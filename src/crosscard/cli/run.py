@@ -104,7 +104,7 @@ def run(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan. Probe and start nothing.")] = False,
     json: Annotated[bool, typer.Option("--json", help="With --dry-run, print the plan as JSON.")] = False,
     share_cards: Annotated[
-        bool, typer.Option("--share-cards", help="Let roles share a card, and give vLLM a part of its memory.")
+        bool, typer.Option("--share-cards", help="Let roles share a card, and give a server a part of its memory.")
     ] = False,
     quiet: Annotated[
         bool, typer.Option("--quiet", "-q", help="Keep the server's output out of sight, in the --log file.")

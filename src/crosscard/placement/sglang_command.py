@@ -21,6 +21,7 @@ _SPELLINGS = {
     "data-parallel-size": ("data-p", "dp-size"),
     "base-gpu-id": ("base-g", "base-gpu-id"),
     "gpu-id-step": ("gpu-id", "gpu-id-step"),
+    "mem-fraction-static": ("mem-f", "mem-fraction-static"),
 }
 # Imports nothing of SGLang's, which takes seconds and touches the cards.
 _QUERY = r"""
