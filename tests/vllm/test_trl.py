@@ -102,3 +102,19 @@ def test_no_route_that_drives_the_server_is_open(server):
 
 def test_a_sharded_model_through_the_client_alone(server, tmp_path):
     run(server, tmp_path, "fsdp", "--without-vllm", ranks=2)
+
+
+def test_the_example_of_a_loop_of_ones_own_keeps_to_its_bound(server, tmp_path):
+    command = [sys.executable, serving.ROOT / "examples/own_loop.py", "--model", server.model, "--output", tmp_path]
+    command += ["--steps", "8", "--max-lag", "1", "--learning-rate", "1e-3"]
+    variables = serving.environment(CROSSCARD_SERVER_URL=server.url, CROSSCARD_ADDRESS=server.address, **KEY)
+    ended = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=600)
+    assert ended.returncode == 0, ended.stderr[-6000:]
+    steps = [dict(part.split("=") for part in line.split()) for line in ended.stdout.splitlines()]
+    assert [step["step"] for step in steps] == list("12345678")
+    assert max(int(step["lag"]) for step in steps) == 1
+    assert sum(int(step["dropped"]) for step in steps) > 0
+    trained = models.logprobs(models.load(tmp_path), TOKENS)
+    assert (trained - models.logprobs(models.load(server.model), TOKENS)).abs().max() > 1e-2
+    assert (trained - server.logprobs(TOKENS)).abs().max() < 1e-3
+    assert server.metric("num_requests_running") == 0
