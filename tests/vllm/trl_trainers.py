@@ -120,11 +120,11 @@ def overlapped():
     saved = {"max_steps": 7, "save_strategy": "steps", "save_steps": 2}
     trainer = compare([0, 1, 1, 1, 1, 1, 1], changes=saved | evaluated)
     assert not trainer.is_world_process_zero() or set(trainer._logs["extra"]["crosscard/version"]) <= {6, 8}
-    compare([0, 1, 1, 1, 1], changes=saved, resume=f"{folder}/checkpoint-2")
     reused = {"max_steps": 8, "gradient_accumulation_steps": 2, "steps_per_generation": 2, "num_iterations": 2}
     compare([0, 1, 1, 1], changes=reused, peft_config=LoraConfig(r=4, target_modules="all-linear"))
-    if trainer.accelerator.num_processes > 1:
+    if trainer.accelerator.num_processes > 1:  # which Transformers cannot resume on a CPU
         return compare([0, 1, 1], kind="RLOO")
+    compare([0, 1, 1, 1, 1], changes=saved, resume=f"{folder}/checkpoint-2")
 
     class Interrupt(TrainerCallback):
         def on_step_end(self, *_, **__):

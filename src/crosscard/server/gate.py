@@ -64,6 +64,8 @@ class Gate:
     def __init__(self, front_end: FrontEnd) -> None:
         self._front_end = front_end
         self._held = 0
+        self._looking = asyncio.Lock()
+        self._next_look: asyncio.Future[Answer] | None = None
         self._totals = {"held_requests": 0.0, "refused_requests": 0.0}
 
     async def serve(self, request: asgi.Request, app: asgi.App) -> None:
@@ -113,7 +115,15 @@ class Gate:
         return status
 
     async def _look(self) -> Status:
-        return (await self._front_end.ask_agents(Look())).checked("The engine").status
+        """A look that begins after this call. The requests of a burst share one, as each look interrupts the engine."""
+        if self._next_look is None:
+            self._next_look = asyncio.ensure_future(self._look_in_turn())
+        return (await asyncio.shield(self._next_look)).checked("The engine").status
+
+    async def _look_in_turn(self) -> Answer:
+        async with self._looking:
+            self._next_look = None
+            return await self._front_end.ask_agents(Look())
 
     async def _figures(self) -> tuple[Mapping[str, float], Mapping[str, float]]:
         status = await self._look()

@@ -10,7 +10,8 @@ from crosscard.errors import DeadlineError, PeerLostError, UsageError
 from crosscard.integrations.patching import ALL_TRL, Patch
 from crosscard.integrations.trl import api_key, retries
 from crosscard.integrations.trl.connection import Behind, ServerConnection, connection_of
-from crosscard.protocol import MAX_TIMEOUT, MIN_VERSION
+from crosscard.integrations.trl.sockets import Sockets
+from crosscard.protocol import MAX_TIMEOUT, MIN_VERSION, Look
 from crosscard.text import printable
 from crosscard.trainer.addresses import server_urls
 
@@ -33,6 +34,7 @@ def _construct(construct: Callable[..., None], client: Any, *args: Any, **kwargs
         bound.arguments["base_url"] = urls[0]
     client._crosscard, client._crosscard_timeout = None, bound.arguments.get("connection_timeout", 0.0)
     construct(*bound.args, **bound.kwargs)
+    client._crosscard_sockets = Sockets(client.session)
 
 
 @CLIENT.wraps("VLLMClient.check_server")
@@ -94,13 +96,15 @@ def _post(post: Callable[..., Any], client: Any, url: str, **options: Any) -> An
     connection = client._crosscard
     if connection is None or (version := connection.sync.version) is None or not url.endswith(_GENERATING):
         return post(url, **options)
+    server = connection.sync.servers[0]
     body, headers = options["json"] | {"return_weight_versions": True}, {MIN_VERSION: str(version.number)}
     try:
-        response = client.session.post(url, json=body, headers=headers, timeout=(connection.timeout, MAX_TIMEOUT))
+        with client._crosscard_sockets.while_alive(lambda: server.ask(Look())):
+            response = client.session.post(url, json=body, headers=headers, timeout=(connection.timeout, MAX_TIMEOUT))
     except requests.Timeout as error:
-        raise DeadlineError(f"The server at {connection.sync.servers[0].url} did not answer. See its log.") from error
+        raise DeadlineError(f"The server at {server.url} did not answer. See its log.") from error
     except requests.RequestException as error:
-        raise PeerLostError(f"The server at {connection.sync.servers[0].url} was lost. See its log.") from error
+        raise PeerLostError(f"The server at {server.url} was lost. See its log.") from error
     if response.status_code != 200:
         told = printable(f"The server answered {response.status_code}: {response.text[:500]}")
         if response.status_code in (409, 503):

@@ -18,7 +18,7 @@ from crosscard.errors import UsageError
 from crosscard.integrations.trl import metrics, retries
 from crosscard.integrations.trl.connection import connection_of
 from crosscard.integrations.trl.lookahead import Lookahead
-from crosscard.integrations.trl.prefetch import Prefetch, track_connections
+from crosscard.integrations.trl.prefetch import Prefetch
 
 logger = logging.getLogger("crosscard")
 
@@ -85,7 +85,6 @@ class Overlap:
             (generation, "generate", self._generate),
         ]
         if self._client is not None:
-            self._connections = track_connections(self._client.session)
             hooks.append((self._client, "generate", self._ask_server))
         self._ask_for_scores()
         kept = [vars(owner).get(name) for owner, name, _ in hooks]
@@ -165,7 +164,7 @@ class Overlap:
         connection = connection_of(self._client)
         if self._phase == "asking":
             request = partial(type(self._client).generate.__wrapped__, self._client, prompts, **options)
-            self._prefetch = Prefetch(request, (prompts, options), self._connections)
+            self._prefetch = Prefetch(request, (prompts, options), self._client._crosscard_sockets)
             self._prefetched_from = connection.expected
             return retries.no_samples(prompts, options.get("n", 1))
         if self._phase == "taking" and (prefetch := self._prefetch) is not None:
