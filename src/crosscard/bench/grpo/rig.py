@@ -114,12 +114,13 @@ class GrpoRig:
             from peft import LoraConfig
 
             adapter = LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear", task_type="CAUSAL_LM")
+        tokenizer = AutoTokenizer.from_pretrained("./")
         config = GRPOConfig(
             output_dir=task.folder,
             use_vllm=True,
             vllm_mode=mode,
             vllm_server_timeout=task.timeout,
-            generation_kwargs={"ignore_eos": True},
+            generation_kwargs={"logit_bias": {tokenizer.eos_token_id: -100}},  # so that all are of one length
             num_generations=batch.generations,
             per_device_train_batch_size=min(batch.samples, _AT_ONCE),
             gradient_accumulation_steps=max(1, batch.samples // _AT_ONCE),
@@ -133,7 +134,6 @@ class GrpoRig:
             save_strategy="no",
             report_to="none",
         )
-        tokenizer = AutoTokenizer.from_pretrained("./")
         return GRPOTrainer(model, _reward, config, prompts, processing_class=tokenizer, peft_config=adapter)
 
 
