@@ -124,6 +124,13 @@ def test_a_plan_names_a_card_by_both_of_its_numbers(monkeypatch):
     assert result.stdout.startswith("# trainer, on card(s) 0 (xpu:1, A770)\n")
 
 
+@pytest.mark.parametrize(("flags", "told"), [([], True), (["--device", "cpu"], False)])
+def test_with_no_card_vllms_user_is_told_of_device_cpu(flags, told, monkeypatch):
+    monkeypatch.setattr("crosscard.cards.inventory_for", lambda device, env: None)
+    result = CliRunner().invoke(app, ["run", "--server", "vllm serve M", *flags, "--dry-run"], catch_exceptions=False)
+    assert ("add --device cpu" in result.output) == told
+
+
 def manual_commands():
     page = (Path(__file__).parents[2] / "docs/placement.md").read_text().replace("\\\n", "")
     return [shlex.split(line)[1:] for line in page.splitlines() if line.startswith("crosscard run ")]

@@ -55,6 +55,8 @@ def inspect_host(request: Request, device: Device, environ: Mapping[str, str], d
     inventory, notes = cards.inventory_for(device.value, environ), []
     if device == Device.AUTO and inventory is None:
         notes.append("found no GPU, so the roles run on the CPU")
+        if any(role.vllm for role in request.roles):
+            notes.append("vLLM may not start without a card; to use the CPU, add --device cpu")
     if inventory is not None:
         notes += [problem.text for problem in inventory.problems]
         if dry_run and not inventory.cards:
