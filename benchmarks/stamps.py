@@ -8,6 +8,7 @@ it moves each boundary between two spans by so many tokens. `--cost` needs a car
 """
 
 import argparse
+import json
 import random
 import statistics
 import sys
@@ -17,6 +18,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from http.client import HTTPConnection
 from itertools import count, pairwise
 from pathlib import Path
 
@@ -29,9 +31,9 @@ from crosscard.server.gate import Gate
 from tests.vllm import models, serving
 
 CLIENTS, EQUAL = 4, 5e-3
-REQUESTS, TOKENS, ROUNDS = 64, 128, 30
+REQUESTS, TOKENS, ROUNDS = 64, 512, 14
 COST_FLAGS = ["--middleware", "benchmarks.stamps.Bypass", "--max-num-seqs", str(REQUESTS)]
-COST_FLAGS += ["--kv-cache-memory-bytes", "1G"]
+COST_FLAGS += ["--kv-cache-memory-bytes", "1G", "--max-model-len", "1024"]
 
 
 class Bypass:
@@ -124,16 +126,19 @@ def cost(server, version):
     """Each sample is a request of its own, which is the most work for the gate."""
 
     def seconds(stamped):
-        body = {"max_tokens": TOKENS, "ignore_eos": True, "return_token_ids": True}
-        body |= {"return_weight_versions": True} if stamped else {}
-        headers, started = {MIN_VERSION: str(version)} if stamped else {}, time.perf_counter()
-        prompts = [random.choices(range(3, 400), k=32) for _ in range(REQUESTS)]
-        for (reply,) in pool.map(lambda prompt: server.complete(body | {"prompt": prompt}, headers), prompts):
-            assert bool(reply["choices"][0].get("weight_versions")) == stamped
-        return time.perf_counter() - started
+        body = {"max_tokens": TOKENS, "ignore_eos": True, "return_token_ids": True, "return_weight_versions": stamped}
+        headers = {"Content-Type": "application/json"} | ({MIN_VERSION: str(version)} if stamped else {})
+        bodies = [json.dumps(body | {"prompt": random.choices(range(3, 400), k=32)}) for _ in connections]
+        started = time.perf_counter()
+        for connection, each in zip(connections, bodies, strict=True):
+            connection.request("POST", "/v1/completions", each, headers)
+        replies = [connection.getresponse().read() for connection in connections]
+        taken = time.perf_counter() - started
+        assert all(bool(json.loads(each)["choices"][0].get("weight_versions")) == stamped for each in replies)
+        return taken
 
-    with ThreadPoolExecutor(REQUESTS) as pool:
-        rounds = [{way: seconds(way) for way in (turn % 2 == 0, turn % 2 == 1)} for turn in range(2 + ROUNDS)][2:]
+    connections = [HTTPConnection(server.url.removeprefix("http://"), timeout=300) for _ in range(REQUESTS)]
+    rounds = [{way: seconds(way) for way in (turn % 2 == 0, turn % 2 == 1)} for turn in range(1 + ROUNDS)][1:]
     plain = statistics.median(each[False] for each in rounds)
     low, middle, high = statistics.quantiles([each[False] / each[True] for each in rounds])
     print(f"{REQUESTS * TOKENS / plain:,.0f} tokens a second. With stamps and the gate, {middle:.4f} times that.")

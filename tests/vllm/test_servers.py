@@ -130,7 +130,9 @@ def test_a_request_goes_on_through_a_sync_and_leaves_nothing_stale_in_the_prefix
         tokens = prompt + [int(token.removeprefix("token_id:")) for token in response.result()["tokens"]]
     assert (server.metric("num_preemptions_total") > preempted) == (pause == "keep")
     server.generate(prompt, 1)  # through which a later request could reach that one's blocks
-    after = server.generate(tokens, 2)
+    after, hits = server.generate(tokens, 2), server.metric("prefix_cache_hits_total")
+    assert server.generate(tokens, 2) == pytest.approx(after, abs=0.02)
+    wait_until(lambda: server.metric("prefix_cache_hits_total") > hits)  # so the cache works again
     assert server.post("/reset_prefix_cache")["success"]
     assert server.generate(tokens, 2) == pytest.approx(after, abs=0.02)
 

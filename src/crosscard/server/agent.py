@@ -215,7 +215,7 @@ class Agent:
         return draining.exception()
 
     def _resume(self, was_running: bool, wanted: bool) -> None:
-        status = self.status
+        status = replace(self.of_workers, failed_check=self._failed_check)
         self._owes_resume |= was_running
         # Memory that sleeps is for its owner to wake.
         if self.engine.agree(status.is_fit and (was_running or (wanted and not status.asleep))):

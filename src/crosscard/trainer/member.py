@@ -13,6 +13,8 @@ from crosscard.protocol import Answer, Ask, Expect, LinkCall, Reply, Version, jo
 from crosscard.trainer.server import Server
 
 S = TypeVar("S", bound=Server)
+_SPIN_SECONDS = 0.001
+"""An answer follows its workers' last word so closely that waking from a sleep would take longer."""
 
 
 @dataclass
@@ -80,7 +82,9 @@ class Member(Generic[S]):
 
     def finish(self, what: str) -> Answer:
         sockets = [link.channel.socket for link in self.links]
-        return Waiter(self._timeout).until(self.poll, f"the server at {self.url} to {what}", sockets)
+        waiter = Waiter(self._timeout)
+        waiter.spin = _SPIN_SECONDS
+        return waiter.until(self.poll, f"the server at {self.url} to {what}", sockets)
 
     def ask(self, call: LinkCall, what: str) -> Answer:
         try:

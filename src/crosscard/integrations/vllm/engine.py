@@ -1,7 +1,6 @@
 """vLLM's engine, as an `Agent` drives it."""
 
 import asyncio
-import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -11,7 +10,7 @@ import msgspec
 
 from crosscard.errors import UsageError
 from crosscard.integrations import patching
-from crosscard.integrations.vllm import adapter
+from crosscard.integrations.vllm import adapter, prefixes
 from crosscard.integrations.vllm.opt_in import WORKER_CALL
 from crosscard.integrations.vllm.patches import stamps
 from crosscard.integrations.vllm.patches.core import ENGINE, TURN
@@ -101,9 +100,10 @@ class CoreEngine(Engine):
         core = self._core
         multimodal = core.vllm_config.model_config.multimodal_config is not None
         connected = core.scheduler.connector is not None  # vLLM 0.21 fails a request to reset one that it lacks
-        # A connector's cache, and an encoder's, cannot be cleared around the requests that use them.
-        if mode == "continue" and core.scheduler.running and not connected and not multimodal:
-            _forget_prefixes(core.scheduler)
+        # An encoder's cache cannot be cleared around the requests that use it.
+        spares_running = not core.scheduler.running or (mode == "continue" and not multimodal)
+        if spares_running and prefixes.can_forget(core.scheduler):
+            prefixes.forget(core.scheduler)
         elif not core.reset_prefix_cache(reset_running_requests=True, reset_connector=connected):
             return False
         if multimodal:
@@ -199,12 +199,3 @@ async def on_every_engine(client: Any, method: str, *args: object) -> list[Any]:
 def _with_patches(answer: Answer) -> Answer:
     patches = patching.merged([answer.status.patches, patching.states("vllm")])
     return msgspec.structs.replace(answer, status=msgspec.structs.replace(answer.status, patches=patches))
-
-
-def _forget_prefixes(scheduler: Any) -> None:
-    """Empty the prefix cache, while running requests keep their blocks. vLLM's own reset takes those away."""
-    pool = scheduler.kv_cache_manager.block_pool
-    pool.evict_blocks({block.block_id for block in pool.blocks if block.block_hash is not None})
-    for request in scheduler.running:  # their later blocks rest on the old weights too, so none may ever be matched
-        request.cache_salt = os.urandom(16).hex()
-        request.block_hashes[:] = [os.urandom(len(each)) for each in request.block_hashes]
