@@ -168,3 +168,8 @@ def test_a_wide_gap_in_the_samples_is_reported_as_check_asks(caplog):
 def test_a_gap_that_the_scripts_own_settings_explain_stops_no_run(settings, model, cause, caplog):
     watch_of("raise").logs({GAP: 4.0}, SimpleNamespace(**settings), model)
     assert f"That may be from {cause}." in caplog.text
+
+
+def test_a_gap_in_samples_that_lag_is_a_warning(caplog):
+    watch_of("raise").logs({GAP: 4.0, "crosscard/lag": 1.0}, SimpleNamespace(), None)
+    assert "That may be from the samples' lag." in caplog.text

@@ -45,13 +45,12 @@ class Watch:
     def logs(self, logs: Mapping[str, float], args: Any, model: torch.nn.Module | None) -> None:
         gap, guard = logs.get(_GAP) or 0.0, self._guard
         limit = (_LEAST_GAP + _GAP_PER_NOISE * guard.noise) / min(getattr(args, "temperature", None) or 1.0, 1.0)
-        # Samples that lag are from another policy by design.
-        if guard.mode is None or logs.get("crosscard/lag") or not gap > max(limit, 2 * self._warned_at):
+        if guard.mode is None or not gap > max(limit, 2 * self._warned_at):
             return
         told = f"The server does not sample from the trainer's policy: {_GAP} is {gap:.3g}, "
         told += f"and precision explains {limit:.2g}."
         # The script's own choices may be the cause, and TRL's importance ratio corrects for those.
-        if causes := _causes(args, model):
+        if causes := _causes(args, model) + ["the samples' lag"] * bool(logs.get("crosscard/lag")):
             guard.check_next()
             logger.warning(
                 "%s That may be from %s. For top_k, top_p and min_p, start the server with --return-sampling-mask "

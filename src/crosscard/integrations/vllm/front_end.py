@@ -107,6 +107,8 @@ class VLLMFrontEnd(FrontEnd):
     def _obstacle(self) -> str | None:
         if self._engine is not None and getattr(self._client.engine_core, "client_count", 1) > 1:
             return "This vLLM pauses in one front end alone. Give it --api-server-count 1, or use vLLM 0.21 or later."
+        if getattr(self._client.vllm_config.speculative_config, "rejection_sample_method", None) == "synthetic":
+            return "Under rejection_sample_method 'synthetic', its samples are not the policy's. Leave that out."
         return None
 
 
