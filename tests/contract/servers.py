@@ -119,7 +119,8 @@ class ServerContract:
             parts = [choice for reply in response.result() for choice in reply["choices"]]
         for index in range(4):
             own = [each for each in parts if each["index"] == index]
-            seen = from_uniform([score for each in own for score in (each["logprobs"] or {}).get("token_logprobs", ())])
+            tops = [top for each in own for top in (each["logprobs"] or {}).get("top_logprobs", ())]
+            seen = from_uniform([max(top.values()) for top in tops])  # a sampled token may have that score by chance
             named = [
                 span["version"] == "8" for span in own[-1]["weight_versions"] for _ in range(span["start"], span["end"])
             ]
