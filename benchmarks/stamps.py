@@ -99,8 +99,17 @@ def truth(folder, options):
         version = next(versions)
         sync.send(weights | {"lm_head.weight": head(version)}, version=version)
 
+    torch.set_num_threads(1)  # the judge's operations are tiny
     flags = [*serving.BACKEND, "--dtype", "float32", *["--enforce-eager"] * options.card]
-    with serving.Served(path, folder, *flags, address=folder / "sync", on_card=options.card) as server:
+    served = serving.Served(
+        path,
+        folder,
+        *flags,
+        address=folder / "sync",
+        on_card=options.card,
+        **({} if options.card else serving.ONE_PROCESS),
+    )
+    with served as server:
         for pause in "wait", "keep", "continue", "abort":
             done = threading.Event()
             with (
@@ -115,8 +124,9 @@ def truth(folder, options):
                         send(sync)
                 finally:
                     done.set()
+            print(f"{pause}: ", end="", flush=True)
             found = judge(model, head, [choice for each in asking for choice in each.result()], options.shift)
-            print(f"{pause}: " + ", ".join(f"{value:,} {name}" for name, value in found.items()), flush=True)
+            print(", ".join(f"{value:,} {name}" for name, value in found.items()), flush=True)
             wrong += found["unstamped"] + found["false"] + found["as a neighbour's"]
             wrong += found["mixed"] if pause in ("wait", "abort") else not found["mixed"]
     return wrong
