@@ -11,13 +11,13 @@ import torch
 
 from crosscard.bench import show
 from crosscard.bench.grpo import command, timelines
+from crosscard.bench.grpo.model import config_for, groups_for
 from crosscard.bench.grpo.recorder import Recorder
 from crosscard.bench.grpo.rig import GrpoRig
 from crosscard.bench.grpo.tokenizer import save_tokenizer, words
 from crosscard.bench.rows import Result, Results, Step, Task, compare
 from crosscard.bench.runner import Bench
 from crosscard.bench.suites import SUITES
-from crosscard.bench.vllm.model import config_for
 from tests.commands import crosscard
 from tests.vllm import serving
 
@@ -83,11 +83,22 @@ def test_training_is_the_time_that_no_call_holds_the_trainer():
     assert recorder.spans(10, 20) == {"generating": [(0, 2), (4, 10)], "training": [(0, 1), (4, 10)], "syncing": []}
 
 
-@pytest.mark.parametrize(("key", "each_token", "length"), [("1:1", 0.02, 50), ("1:3", 0.02, 17), ("3:1", 0.001, 191)])
+@pytest.mark.parametrize(("key", "each_token", "length"), [("1:1", 0.02, 50), ("1:3", 0.02, 17), ("3:1", 0.001, 511)])
 def test_the_completion_is_fitted_to_the_balance_as_far_as_it_can_be(key, each_token, length):
     rig = GrpoRig(TASK, torch.device("cpu"), 0)
     rig._train = lambda _, tokens, *__: (result("in-turn-1:1", 1, tokens * each_token, 1).step, [])
     assert rig._calibrate(ROWS[f"overlapped-{key}"]) == length
+
+
+@pytest.mark.parametrize(("nbytes", "layers"), [(1e6, 1), (4e6, 4), (3.09e9, 28)])
+def test_the_size_that_is_shown_is_the_models(nbytes, layers):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config_for(nbytes)))
+    assert model.config.num_hidden_layers == layers
+    shown = {name: shape for group in groups_for(nbytes) for name, shape in group.items()}
+    assert shown == {name: each.shape for name, each in model.named_parameters()}
 
 
 def test_each_word_of_the_tokenizer_is_one_token(tmp_path):

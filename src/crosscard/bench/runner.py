@@ -17,6 +17,7 @@ import msgspec
 
 from crosscard import CrosscardError, DeadlineError, UsageError
 from crosscard.bench.grpo import command as grpo
+from crosscard.bench.grpo import model as grpo_model
 from crosscard.bench.grpo.tokenizer import save_tokenizer
 from crosscard.bench.rows import Result, Results, Row, Task, compare, shared_file
 from crosscard.bench.suites import SUITES
@@ -113,9 +114,10 @@ class Bench:
                 self.task, rows=rows, folder=name, server_flags=self.server_flags, completions=found
             )
             (folder / "task").write_bytes(msgspec.json.encode(task))
-            (folder / "config.json").write_text(json.dumps(config_for(task.nbytes)))
+            config = (grpo_model.config_for if task.suite == "grpo" else config_for)(task.nbytes)
+            (folder / "config.json").write_text(json.dumps(config))
             if task.suite == "grpo":
-                save_tokenizer(folder, config_for(task.nbytes)["vocab_size"])
+                save_tokenizer(folder, config["vocab_size"])
             (folder / "results").touch()
             command, env = self.command(rows, folder), apply_changes(os.environ, _CHANGES)
             with (folder / "log").open("wb") as log:

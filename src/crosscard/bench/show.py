@@ -63,7 +63,7 @@ def _bars(results: Results) -> Any:
 
 def _title(results: Results) -> str:
     if results.suite == "grpo":
-        model = f"{results.bytes / 2e6:,.0f}M parameters{' with LoRA' * results.lora}"
+        model = f"{results.bytes / 2e6:,.1f}M parameters{' with LoRA' * results.lora}"
         return f"GRPO on {model}, vLLM {results.vllm}, on {' and '.join(results.hardware)}"
     several = f", to {results.receivers} receivers," if results.receivers > 1 else ""
     what = f"into vLLM {results.vllm}" if results.vllm else f"in {results.tensors} bf16 tensors{several}"

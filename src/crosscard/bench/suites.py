@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+from crosscard.bench.grpo import model as grpo_model
 from crosscard.bench.rows import Row, SuiteName, Task
 from crosscard.bench.shapes import Group, decoder_shapes
 from crosscard.bench.vllm.command import LEARNING_RATE, RANK, REQUESTS, vllm_release
@@ -122,7 +123,7 @@ SUITES: dict[SuiteName, Suite] = {
     "grpo": Suite(
         _grpo_rows,
         "crosscard.bench.grpo.rig:GrpoRig",
-        groups_for,
+        grpo_model.groups_for,
         ("Steps/s", "Gain", "Gen s", "Train s", "Sync s", "Ratio", "Busy %", "Longer"),
         "Means. Gain is against in turn. Ratio is generating over training, as reached. Busy is the server's share of "
         "the time, and the trainer's. Longer is the step over the longer side in turn. Colocated is TRL with vLLM in "

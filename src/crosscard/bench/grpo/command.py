@@ -26,7 +26,7 @@ class Batch(NamedTuple):
 
 
 def batch_for(task: Task) -> Batch:
-    return Batch(1, 4, 192) if task.device == "cpu" else Batch(4, 8, 512)
+    return Batch(1, 4, 512) if task.device == "cpu" else Batch(4, 8, 512)
 
 
 def engine_flags(task: Task) -> list[str]:
