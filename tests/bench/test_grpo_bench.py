@@ -13,7 +13,7 @@ from crosscard.bench import show
 from crosscard.bench.grpo import command, timelines
 from crosscard.bench.grpo.model import config_for, groups_for
 from crosscard.bench.grpo.recorder import Recorder
-from crosscard.bench.grpo.rig import GrpoRig
+from crosscard.bench.grpo.rig import GrpoRig, Turn
 from crosscard.bench.grpo.tokenizer import save_tokenizer, words
 from crosscard.bench.rows import Result, Results, Step, Task, compare
 from crosscard.bench.runner import Bench
@@ -83,10 +83,29 @@ def test_training_is_the_time_that_no_call_holds_the_trainer():
     assert recorder.spans(10, 20) == {"generating": [(0, 2), (4, 10)], "training": [(0, 1), (4, 10)], "syncing": []}
 
 
+def turn(steps, generating):
+    """Each step generates, and then trains for a second."""
+    starts = [step * (generating + 1) for step in range(steps)]
+    spans = {"generating": [(at, at + generating) for at in starts], "syncing": []}
+    return Turn(
+        [generating + 1] * steps, spans | {"training": [(at + generating, at + generating + 1) for at in starts]}
+    )
+
+
+def test_the_rows_of_a_balance_take_turns():
+    rows, calls = [ROWS["in-turn-3:1"], ROWS["overlapped-3:1"], ROWS["in-turn-1:1"]], []
+    rig = GrpoRig(Task("grpo", "cpu", 4e6, 11, 1, rows=rows, completions=[(3.0, 90)]), torch.device("cpu"), 0)
+    rig._train = lambda *call: calls.append(call) or turn(call[2], 3)
+    step = [rig.measure(row) for row in rows[:2]][1].step
+    assert calls == [(method, 90, steps) for steps in (5, 6) for method in ("in-turn", "overlapped")]
+    assert (step.generating_seconds, step.training_seconds, step.server_busy, step.trainer_busy) == (3, 1, 0.75, 0.25)
+    assert step.spans["training"] == [(end - 1, end) for end in range(4, 45, 4)]
+
+
 @pytest.mark.parametrize(("key", "each_token", "length"), [("1:1", 0.02, 50), ("1:3", 0.02, 17), ("3:1", 0.001, 511)])
 def test_the_completion_is_fitted_to_the_balance_as_far_as_it_can_be(key, each_token, length):
     rig = GrpoRig(TASK, torch.device("cpu"), 0)
-    rig._train = lambda _, tokens, *__: (result("in-turn-1:1", 1, tokens * each_token, 1).step, [])
+    rig._train = lambda _, tokens, steps: turn(steps, tokens * each_token)
     assert rig._calibrate(ROWS[f"overlapped-{key}"]) == length
 
 

@@ -2,9 +2,9 @@
 
 import gc
 import random
-from itertools import islice, pairwise
+from itertools import islice, pairwise, product
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -13,13 +13,21 @@ import crosscard
 from crosscard.bench.grpo.command import batch_for, engine_flags
 from crosscard.bench.grpo.recorder import Recorder
 from crosscard.bench.grpo.tokenizer import words
-from crosscard.bench.rows import Result, Row, Step, Task
+from crosscard.bench.rows import Result, Row, Span, Step, Task
 from crosscard.bench.vllm.command import LEARNING_RATE, RANK
 
-_WARM_UPS = 3
+_WARM_UPS, _TURN = 2, 5
+"""Steps."""
 _TRIALS, _CLOSE_ENOUGH = 3, 0.1
 _AT_ONCE = 8
 """Samples in one forward pass."""
+
+
+class Turn(NamedTuple):
+    """The timed steps of one `train()`: the seconds of each, and what ran when."""
+
+    samples: list[float]
+    spans: dict[str, list[Span]]
 
 
 class GrpoRig:
@@ -30,49 +38,64 @@ class GrpoRig:
         self._lengths = dict(task.completions)
         self._even = self._batch.tokens / 8
         """The completion at which the two sides would be equal, by the last trial."""
+        self._turns: dict[Row, list[Turn]] = {}
         self._colocated: Any = None
 
     def measure(self, row: Row) -> Result:
+        """The rows of one balance take turns, so that a host whose speed drifts favours none."""
         if row.balance not in self._lengths:
             self._lengths[row.balance] = self._calibrate(row)
-        step, samples = self._train(row.method, self._lengths[row.balance], _WARM_UPS, self._task.repeats)
-        return Result(row.key, row.label, fmean(samples), samples, step=step)
+        length, repeats = self._lengths[row.balance], self._task.repeats
+        if row not in self._turns:
+            alike, turns = [each for each in self._task.rows if each.balance == row.balance], max(1, repeats // _TURN)
+            for turn, each in product(range(turns), alike):
+                self._turns.setdefault(each, []).append(self._train(each.method, length, (repeats + turn) // turns))
+        samples = [seconds for turn in self._turns[row] for seconds in turn.samples]
+        return Result(row.key, row.label, fmean(samples), samples, step=self._mean_step(length, self._turns[row]))
+
+    def _mean_step(self, completion: int, turns: list[Turn]) -> Step:
+        spans: dict[str, list[Span]] = {"generating": [], "training": [], "syncing": []}
+        whole, batch, steps = 0.0, self._batch, sum(len(turn.samples) for turn in turns)
+        for turn in turns:
+            for name, each in spans.items():
+                each += [(whole + start, whole + end) for start, end in turn.spans[name]]
+            whole += sum(turn.samples)
+        generating, training, syncing = (sum(end - start for start, end in each) for each in spans.values())
+        seconds, busy = (generating / steps, training / steps, syncing / steps), (generating / whole, training / whole)
+        return Step(batch.samples, batch.tokens - completion, completion, *seconds, *busy, spans)
 
     def _calibrate(self, row: Row) -> int:
         def length() -> int:
             return min(max(2, round(row.balance * self._even)), self._batch.tokens - 1)
 
+        method = "colocated" if row.method == "colocated" else "in-turn"
         for _ in range(_TRIALS):
             tried = length()
-            step, _ = self._train("colocated" if row.method == "colocated" else "in-turn", tried, 2, 2)
+            step = self._mean_step(tried, [self._train(method, tried, 2)])
             self._even = tried * step.training_seconds / step.generating_seconds
             if abs(length() / tried - 1) < _CLOSE_ENOUGH:
                 break
         return length()
 
-    def _train(self, method: str, completion: int, warm_ups: int, timed: int) -> tuple[Step, list[float]]:
+    def _train(self, method: str, completion: int, timed: int) -> Turn:
         from datasets import Dataset
 
         batch, overlapped = self._batch, method == "overlapped"
-        steps = warm_ups + timed + overlapped  # whose last step has nothing generating beside it
+        steps = _WARM_UPS + timed + overlapped  # whose last step has nothing generating beside it
         known, chance = [f" {word}" for word in islice(words(), 200)], random.Random(0)
         prompts = ["".join(chance.choices(known, k=batch.tokens - completion)) for _ in range(steps * batch.prompts)]
         trainer = self._trainer(method, Dataset.from_dict({"prompt": prompts}))
         trainer.args.max_steps = steps
         trainer.max_completion_length = trainer.vllm_generation.max_completion_length = completion
         (recorder := Recorder(trainer)).train()
-        logs = [each for each in trainer.state.log_history if "loss" in each][warm_ups:]
+        logs = [each for each in trainer.state.log_history if "loss" in each][_WARM_UPS:]
         found = {
             (each["completions/mean_length"], each.get("crosscard/lag", 0), each["grad_norm"] > 0) for each in logs
         }
         if found != {expected := (completion, int(overlapped), True)}:
             raise crosscard.CrosscardError(f"The steps' length, lag and having a gradient are {found}, not {expected}.")
-        ends = recorder.ends[warm_ups - 1 :][: timed + 1]
-        spans = recorder.spans(ends[0], ends[-1])
-        generating, training, syncing = (sum(end - start for start, end in each) / timed for each in spans.values())
-        tokens, whole = (batch.tokens - completion, completion), (ends[-1] - ends[0]) / timed
-        step = Step(batch.samples, *tokens, generating, training, syncing, generating / whole, training / whole, spans)
-        return step, [after - before for before, after in pairwise(ends)]
+        ends = recorder.ends[_WARM_UPS - 1 :][: timed + 1]
+        return Turn([after - before for before, after in pairwise(ends)], recorder.spans(ends[0], ends[-1]))
 
     def _trainer(self, method: str, prompts: Any) -> Any:
         if method != "colocated":
