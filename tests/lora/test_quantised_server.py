@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from crosscard import MismatchError, VLLMSync
-from tests.lora.adapters import adapted, gap
+from tests.lora.adapters import TOKENS, adapted, scores
 from tests.vllm import architectures, models, quantised, serving
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
@@ -22,7 +22,10 @@ def test_gptq_takes_an_adapter_over_its_own_source_and_nothing_else(tmp_path):
             sync.send(models.load(plain))
         model = adapted(plain, target_modules=["q_proj", "down_proj"], lora_alpha=32)
         assert sync.send(model).repaired == ()
-        assert 2 * gap(server, sync.model_name, model) < gap(server, "crosscard-base", model)
+        # Quantising moves the scores as much as the adapter does, so compare what the adapter adds on each side.
+        own = models.logprobs(model, TOKENS) - models.logprobs(models.load(plain), TOKENS)
+        theirs = scores(server, sync.model_name) - scores(server, "crosscard-base")
+        assert 2 * (theirs - own).abs().mean() < own.abs().mean()
 
         other = adapted(plain, target_modules=["q_proj"])
         weight = other.get_base_model().model.layers[1].mlp.up_proj.weight.data

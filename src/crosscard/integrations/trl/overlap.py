@@ -53,7 +53,7 @@ def correct_for_the_lag(trainer: Any) -> None:
     if getattr(trainer, "vllm_importance_sampling_mode", None) == "sequence_mask":
         logger.warning(
             "overlap=True takes vllm_importance_sampling_mode='token_truncate' in place of 'sequence_mask', which "
-            "would throw away the samples that the last step made likelier."
+            "weights long samples very unevenly, and drops those that the last step made much likelier."
         )
         trainer.vllm_importance_sampling_mode = "token_truncate"
 
