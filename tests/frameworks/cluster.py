@@ -1,5 +1,6 @@
 """A Ray node on loopback, a tiny model for it, and a look inside an engine's workers."""
 
+import asyncio
 import contextlib
 import copy
 import os
@@ -11,6 +12,7 @@ import pytest
 
 from tests.vllm import models, serving
 from tests.vllm.probe import Probe
+from tests.waiting import wait_until
 
 WORDS = [f"w{number}" for number in range(497)]
 
@@ -79,9 +81,23 @@ def prompts(count):
 
 def in_workers(actor, function, *args):
     """What `function(worker, *args)` gives in each vLLM worker of `actor`."""
+    return on_engine(actor, "collective_rpc", function, args=args)
+
+
+def on_engine(actor, method, *given, **named):
     import ray
 
-    return ray.get(actor.crosscard_rpc.remote(function, *args), timeout=300)
+    def begin(host):  # Ray may call this on the actor's event loop, so it cannot wait
+        engine = host._crosscard_engine()
+        call = getattr(engine, method)(*given, **named)
+        host.asked = asyncio.run_coroutine_threadsafe(call, engine.output_handler.get_loop())
+
+    def ask(call):
+        return ray.get(actor.__ray_call__.remote(call), timeout=300)
+
+    ask(begin)
+    wait_until(lambda: ask(lambda host: host.asked.done()), 300)
+    return ask(lambda host: host.asked.result())
 
 
 def differences_from(worker, checkpoint):

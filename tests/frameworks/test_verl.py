@@ -97,12 +97,12 @@ def test_a_worker_that_hangs_ends_the_sync_and_stays_paused_until_the_next(run):
     with pytest.raises(DeadlineError):
         run.manager.update_weights(STEPS + 1)
     run.manager.resume_generation_replicas()
-    assert run.ray.get(run.server.crosscard_is_paused.remote())
+    assert cluster.on_engine(run.server, "is_paused")
     assert run.ray.get(run.server.__ray_call__.remote(lambda server: server.global_steps)) == STEPS
 
     # The ranks are still in step, or this would hang in their gathers.
     assert run.manager.update_weights(STEPS + 1)["crosscard/delta"] == 0
-    assert not run.ray.get(run.server.crosscard_is_paused.remote())
+    assert not cluster.on_engine(run.server, "is_paused")
     assert_exact(run, "recovered")
 
 

@@ -46,7 +46,7 @@ def changed(tmp_path_factory):
 
 
 def status():
-    return json.loads(crosscard("status", "--json").out)
+    return json.loads(crosscard("status", "--json").out) | {"age_seconds": None}  # which grows
 
 
 def test_a_new_server_has_no_version_and_equals_its_model(server, changed):
