@@ -52,15 +52,17 @@ def test_each_route_names_the_version_of_its_tokens(server, sync, stream):
     if server.get("/version")["version"].startswith("0.14."):
         pytest.skip("needs vLLM 0.21 or later")
     number, asked = sync.send(models.load(server.model)).version, {"max_tokens": 5, "ignore_eos": True, "n": 2}
+    own = {"output_kind": 1, "n": 1} if stream else {"output_kind": 2}  # vLLM 0.21 streams one choice there
     bodies = {
         "/v1/completions": {"prompt": TOKENS, **asked},
         "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello"}], **asked},
-        "/inference/v1/generate": {"token_ids": TOKENS, "sampling_params": asked | {"output_kind": 1 if stream else 2}},
+        "/inference/v1/generate": {"token_ids": TOKENS, "sampling_params": asked | own},
     }
     for path, body in bodies.items():
         replies = server.complete(body | {"stream": stream, "return_weight_versions": True}, path=path)
         ended = [choice for reply in replies for choice in reply["choices"] if choice.get("finish_reason")]
-        assert [each["weight_versions"] for each in ended] == [[{"version": str(number), "start": 0, "end": 5}]] * 2
+        spans, count = [{"version": str(number), "start": 0, "end": 5}], body.get("sampling_params", body)["n"]
+        assert [each["weight_versions"] for each in ended] == [spans] * count
 
 
 def test_half_a_version_keeps_it_paused(server, sync, monkeypatch):

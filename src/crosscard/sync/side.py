@@ -44,6 +44,9 @@ def _forget_locals(error: BaseException | None) -> None:
 class Side(ABC):
     """The base of `Sender` and `Receiver`."""
 
+    _name: str
+    """In messages, whatever a subclass is called."""
+
     def __init__(self, address: str | os.PathLike[str], timeout: float, token: str | None) -> None:
         if torch.__version__ < "2.9":
             raise UsageError(f"torch is {torch.__version__}, and crosscard needs 2.9 or later. Upgrade it.")
@@ -64,7 +67,7 @@ class Side(ABC):
     def close(self) -> None:
         """End any sync in progress, and let go of the peers, the address and the memory."""
         self._closed = True
-        self.interrupt(UsageError(f"The {type(self).__name__} was closed during a sync."))
+        self.interrupt(UsageError(f"The {self._name} was closed during a sync."))
         # A signal handler cannot wait for the call that it has interrupted, and a forked child owns nothing.
         running, thread = self._turn
         if (running.locked() and thread == threading.get_ident()) or self._pid != os.getpid():
@@ -88,7 +91,7 @@ class Side(ABC):
         A Ctrl-C can land between any two steps of Python, those of a context manager included. Only a `with` on a
         bare lock is sure to be undone, so each call brings its own, and the side is busy while that one is held.
         """
-        name = type(self).__name__
+        name = self._name
         if self._pid != os.getpid():
             raise UsageError(f"This {name} belongs to process {self._pid}. Make a new one after a fork.")
         mine = threading.Lock()
@@ -121,7 +124,7 @@ class Side(ABC):
             return result
         except BaseException as cause:
             if _is_out_of_memory(cause):
-                name = type(self).__name__.lower()
+                name = self._name.lower()
                 error = ResourceError(f"The {name} ran out of memory. Free some, and sync again: {cause}")
             elif lacks_descriptors(cause):
                 error = descriptor_shortage(cause)

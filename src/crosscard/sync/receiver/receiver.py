@@ -55,6 +55,8 @@ class Receiver(Side):
     After any failure the connection is dropped: the next `receive` makes a new one, and its sync is dense.
     """
 
+    _name = "Receiver"
+
     def __init__(
         self, address: str | os.PathLike[str], weights: Held | Target, timeout: float = 60, *, token: str | None = None
     ) -> None:

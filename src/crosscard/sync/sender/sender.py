@@ -40,6 +40,8 @@ class Sender(Side):
     After any failure the receivers are dropped: the next `send` waits for them again, and is dense.
     """
 
+    _name = "Sender"
+
     def __init__(
         self,
         address: str | os.PathLike[str],
