@@ -61,6 +61,10 @@ def test_the_check_catches_what_no_config_shows(server):
     model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: output * 0.9)
     with connect(server) as sync, pytest.raises(MismatchError, match="does not run the trainer's policy"):
         sync.send(model)
+    assert server.paused
+    with connect(server) as sync:
+        sync.send(trainer(server))
+    assert not server.paused
 
 
 def test_an_untied_head_a_larger_vocabulary_and_an_overflow_are_refused_by_name(server):
