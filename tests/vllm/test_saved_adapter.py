@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from crosscard import MismatchError
 from crosscard.policy.reading import Reading, digest
+from crosscard.sync.format.manifest import parse_manifest
 from tests.vllm import models
 
 pytestmark = pytest.mark.vllm  # whose environment has PEFT
@@ -92,8 +93,6 @@ def test_verify_compares_the_base_under_an_adapter(saved):
 class Holding:
     """A server whose one worker holds a PEFT model's adapter and its base."""
 
-    workers = 1
-
     def __init__(self, model):
         from crosscard.integrations.peft.adapter import Adapter
 
@@ -102,13 +101,13 @@ class Holding:
         self.status = SimpleNamespace(adapter=SimpleNamespace(in_use=True, dtype="torch.float32"))
 
     def inspect(self):
-        pass
+        return self.status
 
-    def read_back(self, manifest):
-        held = {spec.name: self._base[spec.name] for spec in manifest} or self._halves
+    def ask(self, call):
+        held = {spec.name: self._base[spec.name] for spec in parse_manifest(call.manifest)} or self._halves
         held = {name: each.contiguous() for name, each in held.items()}
         readings = [
             Reading(name, str(each.dtype), tuple(each.shape), each.stride(), 0, digest(each, each.dtype))
             for name, each in held.items()
         ]
-        return [SimpleNamespace(readings=readings, adapter=self.status.adapter)]
+        return SimpleNamespace(readings=readings, status=self.status)
