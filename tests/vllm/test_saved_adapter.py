@@ -104,7 +104,9 @@ class Holding:
         return self.status
 
     def ask(self, call):
-        held = {spec.name: self._base[spec.name] for spec in parse_manifest(call.manifest)} or self._halves
+        held = {
+            spec.name: self._base[spec.name] for spec in call.manifest and parse_manifest(call.manifest)
+        } or self._halves
         held = {name: each.contiguous() for name, each in held.items()}
         readings = [
             Reading(name, str(each.dtype), tuple(each.shape), each.stride(), 0, digest(each, each.dtype))

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from functools import partial
 from typing import Generic
 
@@ -72,6 +73,16 @@ class Fleet(Generic[S]):
             raise UsageError(f"The server {server.url} is named twice. Name each server once.")
         self.members.append(Member(server, self._timeout))
         self._tell_all()
+        if (version := self._expected.version) is None:
+            return
+
+        def knows() -> bool:
+            status = server.ask(Connect(), _PROBE_SECONDS).status
+            return status.behind or version.is_reached_by(status.version)
+
+        # The caller may send it a request next. One that is not up yet asks for itself before it serves.
+        with suppress(PeerLostError, DeadlineError):
+            Waiter(_PROBE_SECONDS).until(knows, "the server to hear of its trainer")
 
     def admits(self, hello: Hello) -> bool:
         return any(hello.replica == member.replica for member in self.members)
