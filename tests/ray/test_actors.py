@@ -48,6 +48,8 @@ def actor(ray):
         def __init__(self):
             import torch
 
+            import crosscard.sync.receiver  # noqa: F401 (now, as a sender waits only seconds for a replacement)
+
             self.weights = {"w": torch.randn(1 << 16)}
 
         def listen(self, network, **options):
