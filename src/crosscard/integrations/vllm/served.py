@@ -132,7 +132,8 @@ def _declared_widths(values: Any) -> Iterator[int]:
 def _cache_widths(runner: Any) -> Iterator[int]:
     """The bits for each key and value in the quantised caches."""
     for group in getattr(getattr(runner, "kv_cache_config", None), "kv_cache_groups", ()):
-        for spec in getattr(group.kv_cache_spec, "kv_cache_specs", {"": group.kv_cache_spec}).values():
+        holder = getattr(group, "kv_cache_spec", group)  # from 0.36, the group itself holds each layer's
+        for spec in getattr(holder, "kv_cache_specs", {"": holder}).values():
             if not (getattr(spec, "head_size", 0) and getattr(spec, "num_kv_heads", 0)) or spec.dtype.itemsize > 1:
                 continue
             latent = any("MLA" in each.__name__ for each in type(spec).__mro__)  # one vector for key and value
