@@ -210,8 +210,8 @@ def test_the_choice_of_kernel_lasts_only_while_its_tensors_stay_put(fused_sender
     )
 
 
-def test_a_wrong_recomputation_is_caught(fused_sender, address):
-    test_derived.test_the_checksum_catches_a_recomputation_that_is_not_what_was_sent(address, "cpu")
+def test_a_wrong_recomputation_is_caught(fused_sender, address, monkeypatch):
+    test_derived.test_the_checksum_catches_a_recomputation_that_is_not_what_was_sent(address, "cpu", monkeypatch)
 
 
 @pytest.mark.parametrize("stream", [False, True])
