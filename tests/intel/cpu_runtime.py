@@ -13,7 +13,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from crosscard.sync.codec.triton import launch, recomputer, tables, writer
+from crosscard.sync.codec.triton import launch, look_up, recomputer, tables, writer
 from tests.intel.stack import SUB_GROUP_SIZES
 
 _SCALARS = {"fp32": ctypes.c_float, "i32": ctypes.c_int32, "i64": ctypes.c_int64, "u64": ctypes.c_uint64}
@@ -115,4 +115,4 @@ def install(target):
     )
     with mock.patch("torch.xpu.get_device_properties", lambda _: SimpleNamespace(**properties)):
         settings = launch.settings_for(torch.device("xpu", 0))
-    recomputer.settings_for = tables.settings_for = writer.settings_for = lambda _: settings
+    look_up.settings_for = recomputer.settings_for = tables.settings_for = writer.settings_for = lambda _: settings

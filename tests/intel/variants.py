@@ -14,18 +14,16 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-import triton
 
-from crosscard.sync.codec.triton import kernels, products, recomputer, writer
+from crosscard.sync.codec.triton import casts, kernels, products, recomputer, trial, writer
+from crosscard.sync.device import Device
 from tests.intel import cpu_runtime, stack
 from tests.sync.codec.interpreted import Codec, whole
 from tests.sync.pairs import assert_same, noise, nudge
 
-KERNELS = {
-    name: value
-    for name, value in (vars(kernels) | vars(products)).items()
-    if isinstance(value, triton.JITFunction) and name[0] != "_" and name != "write_and_measure"  # which only CUDA uses
-}
+# `write_and_measure` is for CUDA alone.
+KERNELS = {name: getattr(kernels, name) for name in ("gather", "encode", "write_dense", "measure", "write_delta")}
+KERNELS |= {"add_products": products.add_products, "look_up": casts.look_up}
 CHIPS = {"bmg": "bmg-g21", "dg2": "acm-g10", "pvc": "pvc"}
 SHAPE = (6, 10, 14, 16)
 
@@ -77,6 +75,10 @@ def main(target, folder, *flags):
         sync(dtype, "writer")
         with mock.patch.object(writer, "_NARROW", 0):  # as if each region spanned more than 2 GiB
             sync(dtype, "writer")
+    for to in torch.bfloat16, torch.float16:
+        assert trial.casts_agree(Device("cpu"), to)
+        for source in torch.float32, torch.bfloat16, *[torch.float16] * ("--all" in flags):
+            assert trial.look_up_agrees(Device("cpu"), source, to)
     # At rank 1 the order of addition cannot differ from that of torch's library, which depends on the processor.
     kind = recomputer._Kind(torch.device("cpu"), torch.Size((48, 256)), 1, torch.bfloat16, torch.bfloat16, ("", ""))
     assert recomputer.kernel_agrees(kind)

@@ -2,7 +2,6 @@
 
 import contextlib
 import shutil
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ from crosscard.integrations.vllm.target import VLLMTarget
 from crosscard.model.holdings import holdings
 from crosscard.model.places import live_tensors
 from tests.sync.pairs import Pair, raw
-from tests.vllm import architectures
+from tests.vllm import architectures, fp8
 from tests.vllm.test_routes import CPU, build, checkpoint, tiny  # noqa: F401
 
 pytestmark = pytest.mark.vllm
@@ -96,24 +95,40 @@ def test_one_transformed_tensor_costs_a_normal_delta_and_one_layers_reload(tiny,
     job.assert_as_freshly_loaded()
 
 
+def as_intel_stores_it(layer):
+    layer.weight = torch.nn.Parameter(layer.weight.data.t(), requires_grad=False)
+
+
+@pytest.mark.parametrize("process", [lambda layer: None, as_intel_stores_it], ids=["vLLM's layout", "Intel's"])
+def test_an_fp8_model_takes_deltas_of_its_codes(process, tiny, start, monkeypatch):  # noqa: F811
+    fp8.stand_in(monkeypatch.setattr, process)
+    job = start(tiny["qwen"], quantization="fp8")
+    job.assert_as_freshly_loaded()
+    job.sync()
+    assert_all_routed(job)
+    job.weights["model.layers.1.self_attn.k_proj.weight"][3, 5] = -7.3  # which moves the scale of q and v too
+    assert_all_routed(job)
+
+
 @pytest.mark.parametrize("room", ["1024", "0"], ids=["with a mirror", "with no room for one"])
-def test_an_fp8_model_reloads_the_layers_that_changed(room, tiny, start, monkeypatch):  # noqa: F811
-    fp8 = pytest.importorskip("vllm.model_executor.layers.quantization.online.fp8")
-    # vLLM's own method, but for the two kernels that need a card.
+def test_an_fp8_layer_that_is_repacked_is_reloaded_when_it_changes(room, tiny, start, monkeypatch):  # noqa: F811
+    def repack(layer):
+        if layer.prefix.endswith("qkv_proj"):
+            processed.append(layer.prefix)
+            layer.weight = torch.nn.Parameter(layer.weight.data.contiguous(), requires_grad=False)
+
     processed = []
-    kernel = SimpleNamespace(process_weights_after_loading=lambda layer: processed.append(layer.prefix))
-    monkeypatch.setattr(fp8, "init_fp8_linear_kernel", lambda **_: kernel)
-    monkeypatch.setattr(fp8.ops, "scaled_fp8_quant", lambda x, scale: ((x / scale).to(torch.float8_e4m3fn), scale))
+    fp8.stand_in(monkeypatch.setattr, repack)
     monkeypatch.setenv("CROSSCARD_STAGE_MB", room)
     job = start(tiny["qwen"], quantization="fp8")
+    job.sync(), job.sync()  # the first of codes, and the first since the sender knows what is loaded
     processed.clear()
-    job.sync()
-    report = job.sync("v_proj.weight", "norm", "lm_head")
+    report = job.sync("0.self_attn.v_proj.weight", "mlp", "lm_head")
     whole = sum(job.weights[name].nbytes for name in report.fallback)
     assert (report.mode, report.wire_bytes > whole) == ("delta", room == "0")
-    assert report.fallback.keys() == {name for name in job.weights if "_proj." in name}
-    assert processed == [f"model.layers.{number}.self_attn.qkv_proj" for number in range(2)]
-    assert len(report.reloaded) == 12  # the weights and biases of q, k and v
+    assert report.fallback.keys() == {name for name in job.weights if name.split(".")[-2][:2] in ("q_", "k_", "v_")}
+    assert processed == ["model.layers.0.self_attn.qkv_proj"]
+    assert len(report.reloaded) == 6  # the weights and biases of q, k and v
     job.assert_as_freshly_loaded()
 
 

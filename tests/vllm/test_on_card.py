@@ -94,19 +94,14 @@ def test_sleep_and_wake(tmp_path):
     job.assert_as_restarted(after)
 
 
-@pytest.mark.parametrize("room", ["1024", "0"], ids=["with a mirror", "with no room for one"])
-def test_fp8(room, tmp_path):
+def test_fp8(tmp_path):
     job = Job(tmp_path, "qwen", "--quantization", "fp8", **SMALL)
-    quantised = {name for name in job.model.state_dict() if "_proj." in name}
-    with job.serve(CROSSCARD_STAGE_MB=room) as server, VLLMSync(server.url, delta=True) as sync:
+    with job.serve() as server, VLLMSync(server.url, delta=True) as sync:
         before = outputs(server)
-        for _ in islice(models.training_steps(job.model, 1e-4), 10):
-            report = sync.send(job.model)
-            assert (report.fallback.keys(), report.verified) == (quantised, "transfer")
-        job.model.model.norm.weight.data += 0.5
-        job.model.model.layers[1].mlp.down_proj.weight.data[0] += 0.5
-        report = sync.send(job.model)
-        assert (report.mode, report.reloaded) == ("delta", ("model.layers.1.mlp.down_proj.weight",))
+        reports = [sync.send(job.model) for _ in islice(models.training_steps(job.model, 1e-4), 10)]
+        job.model.model.layers[1].mlp.down_proj.weight.data[0] += 0.5  # which moves its scale
+        reports.append(sync.send(job.model))
+        assert {(each.mode, each.verified, *each.fallback) for each in reports[2:]} == {("delta", "weights")}
         job.model.save_pretrained(job.trained)
         assert not any(server.rpc("differences_from", str(job.trained)))
         assert all(server.rpc("differences_from", job.path))

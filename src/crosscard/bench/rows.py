@@ -22,12 +22,16 @@ class Row(msgspec.Struct, frozen=True):
     """The methods that are its baselines."""
     share: float = 1.0
     """Of the values, changed before each sync."""
-    launch: Literal["plain", "all-cards", "ipc", "colocated"] = "plain"
+    launch: Literal["plain", "all-cards", "ipc", "sparse-disk", "fp16", "fp8", "large-cache", "colocated"] = "plain"
     """Rows that need their processes started in another way run apart."""
     transport: Literal["shm", "xccl", "nccl", "gloo"] = "shm"
     delta: bool | Literal["auto"] = False
     pinned: bool = True
     stream: bool = False
+    module: Literal["bfloat16", "float32"] | None = None
+    """The trainer holds a Transformers model of this dtype, and not a mapping."""
+    idle_seconds: float = 0.05
+    """Before each sync of a server."""
     pause: Literal["wait", "keep", "continue"] = "wait"
     """With any but `wait`, requests are running."""
     background: bool = False

@@ -95,7 +95,8 @@ class Bench:
         if not SUITES[task.suite].served:
             return [[*worker, str(rank)] for rank in range(1 + task.receivers)]
         if task.suite != "grpo":
-            return [trainer, [*server_command(rows), *self.server_flags]]
+            card = self.inventory.visible[self._receivers_cards()[0]] if self.inventory else None
+            return [trainer, [*server_command(rows, card.memory_bytes if card else None), *self.server_flags]]
         roles, cores = [trainer, [*grpo.server_command(task), *self.server_flags]], [*grpo.cores_of_roles()]
         if rows[0].launch == "colocated":
             roles, cores = [trainer], [sorted({*cores[0], *cores[1]})]
@@ -118,6 +119,10 @@ class Bench:
             (folder / "config.json").write_text(json.dumps(config))
             if task.suite == "grpo":
                 save_tokenizer(folder, config["vocab_size"])
+            if rows[0].launch == "sparse-disk":
+                from crosscard.bench.vllm.methods import save_checkpoint
+
+                save_checkpoint(task.nbytes, folder)
             (folder / "results").touch()
             command, env = self.command(rows, folder), apply_changes(os.environ, _CHANGES)
             with (folder / "log").open("wb") as log:

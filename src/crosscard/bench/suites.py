@@ -1,6 +1,7 @@
 """The benchmarks that there are. A new one is an entry here, and a `Rig` that times its rows."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Literal, NamedTuple
 
 from crosscard.bench.grpo import model as grpo_model
@@ -50,11 +51,26 @@ def _transport_rows(task: Task, several_cards: bool) -> list[Row]:
 
 def _vllm_rows(task: Task, several_cards: bool) -> list[Row]:
     rows = [Row("gloo", "gloo, per tensor", "gloo")]
-    rows += [Row(f"auto-{percent}", f"crosscard, {percent}%", share=percent / 100) for percent in (100, 10, 1)]
+    rows += [Row(f"auto-{percent}", f"crosscard, {percent}%", share=percent / 100) for percent in (100, 10)]
+    rows.append(Row("auto-1", "crosscard, 1%", share=0.01, against=("gloo", "ipc", "sparse-disk")))
     rows.append(Row("async-1", "crosscard, 1%, async", share=0.01, background=True))
     if vllm_release() >= (0, 21):  # which can keep requests through a pause
         rows.append(Row("busy-1", "crosscard, 1%, busy", share=0.01, pause="keep"))
         rows.append(Row("continue-1", "crosscard, 1%, continue", share=0.01, pause="continue"))
+    ours = partial(Row, against=(), share=0.01)  # the baselines all send bf16 into bf16
+    rows += [
+        ours("module-1", "Module, 1%, after 1 s", module="bfloat16", idle_seconds=1),
+        ours("fp32", "fp32 Module, 1.6%", module="float32", share=0.016),
+        ours("fp32-stream", "fp32 stream, 1.6%", module="float32", share=0.016, stream=True),
+        ours("fp32-fp16", "fp32 into fp16, 8.5%", module="float32", share=0.085, launch="fp16"),
+    ]
+    if task.device != "cpu" and vllm_release() >= (0, 21):
+        rows.append(ours("fp8", "Module into fp8, 1%", module="bfloat16", launch="fp8"))
+        rows.append(ours("fp32-fp8", "fp32 into fp8, 1%", module="float32", launch="fp8"))
+    if task.device != "cpu":
+        rows.append(ours("large-cache", "1%, a large KV cache", launch="large-cache"))
+    if vllm_release() >= (0, 35):
+        rows.append(Row("sparse-disk", "sparse_disk, 1%", "sparse-disk", ("gloo",), 0.01, "sparse-disk"))
     if task.device == "cuda" and vllm_release() >= (0, 31):  # vLLM's engine shares memory through CUDA's own handles
         whole = round(1.1 * task.nbytes)
         rows += [

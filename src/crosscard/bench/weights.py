@@ -23,9 +23,11 @@ class Pattern:
         flips = torch.from_numpy((self._chances < share).astype(np.int16)).to(self._versions[0].device)
         self._versions[1] = self._versions[0] ^ flips
 
-    def pieces(self, tensors: Iterable[torch.Tensor], version: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Each run of the bits of `tensors`, with what it holds in `version`."""
-        at = 0
+    def pieces(
+        self, tensors: Iterable[torch.Tensor], version: int, first: int = 0
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Each run of the bits of `tensors`, with what it holds in `version`. They start at the `first` value."""
+        at = first % _POOL
         for tensor in tensors:
             rest = tensor.view(torch.int16).view(-1)
             while len(rest):

@@ -1,5 +1,6 @@
 """Decides for each tensor between a route and the server's reload, and proves the result."""
 
+import logging
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -7,7 +8,9 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 
+from crosscard.model.coded import SCALE, Quantiser, candidate, coded, routes_of_coding
 from crosscard.model.fit import Fit
 from crosscard.model.holdings import holdings, storage_of
 from crosscard.model.layers import LayerGroup, Layers
@@ -15,7 +18,10 @@ from crosscard.model.permutation import Permutation, can_reorder, guesses
 from crosscard.model.places import live_tensors, same_layout
 from crosscard.model.proof import Load, Sample, differences, disprove, other_state
 from crosscard.model.trace import Copy
+from crosscard.sync.format.coding import CodedLayer, Coding
 from crosscard.sync.format.route import Route
+
+log = logging.getLogger("crosscard")
 
 LoadLayers = Callable[[Sequence[str], Mapping[str, torch.Tensor]], None]
 
@@ -26,6 +32,10 @@ class Plan(NamedTuple):
     copies: list[Copy]
     """Into the parameters as they lie in memory."""
     groups: list[LayerGroup]
+    coding: Coding | None
+
+    def routes(self, live: Mapping[str, torch.Tensor]) -> list[Route]:
+        return routes_of(self.copies, live) + (routes_of_coding(self.coding, live) if self.coding else [])
 
 
 def routes_of(copies: Iterable[Copy], live: Mapping[str, torch.Tensor]) -> list[Route]:
@@ -50,6 +60,7 @@ class Planner:
         load: Load,
         load_layers: LoadLayers | None,
         least: Callable[[int], int],
+        quantiser: Quantiser | None = None,
     ) -> None:
         self._model, self._device, self._fit, self._server = model, device, fit, server
         self._load, self._load_layers, self._least = load, load_layers, least
@@ -58,6 +69,11 @@ class Planner:
         """For each parameter that may yet be routed."""
         for copy in dict.fromkeys(fit.trace.copies):
             self._copies[copy.parameter].append(copy)
+        self._quantiser = quantiser
+        self._coding = candidate(fit, live_tensors(model), quantiser) if quantiser else None
+        """The layers that may yet take codes."""
+        for parameter in self._coded():
+            self._copies.pop(parameter, None)
         self._learned: dict[tuple[object, ...], Permutation] = {}
 
     def plan(self) -> Plan | str:
@@ -66,20 +82,22 @@ class Planner:
             return reason
         groups, live = self._layers.groups(), live_tensors(self._model)
         self._drop(groups)
-        addresses = {parameter: live[parameter].data_ptr() for parameter in self._copies}
-        routed = {storage_of(live[parameter]) for parameter in self._copies}
+        addresses = {parameter: live[parameter].data_ptr() for parameter in (*self._copies, *self._coded())}
+        routed = {storage_of(live[parameter]) for parameter in addresses}
         before, sample = other_state(self._model, routed), self._sample()
         del live  # a load may replace tensors, and free them
         self._load(sample.tensors())
         self._find_routes(sample, addresses)
+        if self._quantiser:
+            self._find_codes(sample, addresses)
         state = other_state(self._model, routed)
         if changed := set(differences(before, state)):
             derived = (held for held in holdings(self._model) if held.path in changed)
             self._layers.derive((held, f"{self._server} derives {held.path!r} from the weights") for held in derived)
         groups = self._layers.groups()
         self._drop(groups)
-        plan = Plan([copy for copies in self._copies.values() for copy in copies], groups)
-        routes = routes_of(plan.copies, live_tensors(self._model))
+        plan = Plan([copy for copies in self._copies.values() for copy in copies], groups, self._coding)
+        routes = plan.routes(live_tensors(self._model))
         own = zlib.crc32(repr([group.names for group in groups]).encode())
         if self._least(own) != -self._least(-own):
             return f"{self._server}'s workers load in lockstep, but would fall back for different tensors"
@@ -91,20 +109,31 @@ class Planner:
                 failure = failure or "another worker cannot load a part of its model"
             return f"{groups[0].reason}, and {failure}" if failure else plan
         if self._learned:  # the values that a layout was learned from cannot also prove it
-            return disprove(self._model, self._fit.specs, routes, self._load, self._server) or plan
+            return disprove(self._model, self._fit.specs, routes, self._load, self._server, self._codes) or plan
         return plan
 
     def _sample(self) -> Sample:
-        return Sample(self._fit.specs, self._device, self._fit.ties())
+        return Sample(self._fit.specs, self._device, self._fit.ties(), self._codes)
+
+    def _coded(self) -> list[str]:
+        return [layer.name + end for layer in self._coding.layers for end in ("", SCALE)] if self._coding else []
+
+    def _codes(self, sample: Sample) -> Iterable[tuple[str, torch.Tensor]]:
+        assert self._coding is not None and self._quantiser is not None
+        tensors = ((piece.name, sample[piece.name]) for layer in self._coding.layers for piece in layer.pieces)
+        return coded(tensors, self._coding, self._quantiser, self._device)
 
     def _drop(self, groups: Sequence[LayerGroup]) -> None:
         names = {name for group in groups for name in group.names}
         self._copies = {parameter: own for parameter, own in self._copies.items() if own[0].name not in names}
+        if self._coding:
+            layers = tuple(layer for layer in self._coding.layers if layer.pieces[0].name not in names)
+            self._coding = replace(self._coding, layers=layers) if layers else None
 
     def _rule_out(self) -> str | None:
         """Fall back for what shows without a load. Returns a reason that holds for the whole model, if there is one."""
         live = live_tensors(self._model)
-        for parameter in self._copies.keys() & live.keys():
+        for parameter in {*self._copies, *self._coded()} & live.keys():
             if live[parameter].device.type != self._device.type:
                 return f"{parameter!r} is offloaded to {live[parameter].device}"
         for part, reason in self._obstacles(live):
@@ -140,12 +169,37 @@ class Planner:
             if held is None or held.data_ptr() != addresses[parameter]:
                 self._layers.fall_back(copies[0].name, f"{self._server} replaces {parameter!r} as it loads")
                 continue
-            for candidate in self._candidates(copies, held, sample):
-                if sample.first_wrong(routes_of(candidate, live)) is None:
-                    self._copies[parameter] = candidate
+            for guess in self._candidates(copies, held, sample):
+                if sample.first_wrong(routes_of(guess, live)) is None:
+                    self._copies[parameter] = guess
                     break
             else:
                 self._layers.fall_back(copies[0].name, f"{self._server} transforms {copies[0].name!r} after loading it")
+
+    def _find_codes(self, sample: Sample, addresses: Mapping[str, int]) -> None:
+        """After a load of `sample`, find whether the shards of a layer share its scale, and which layers then fit."""
+        # The shard that holds a layer's peak cannot tell, so the workers go by the worst of their counts.
+        shared, wrong = self._coding, self._wrongly_coded(sample, addresses)
+        if worst := -self._least(-len(wrong)):
+            self._coding = shared and replace(shared, by_shard=True)
+            by_shard = self._wrongly_coded(sample, addresses)
+            self._coding, wrong = (self._coding, by_shard) if -self._least(-len(by_shard)) < worst else (shared, wrong)
+        for layer in wrong:
+            self._layers.fall_back(layer.pieces[0].name, f"{self._server} repacks {layer.name!r} after loading it")
+
+    def _wrongly_coded(self, sample: Sample, addresses: Mapping[str, int]) -> Sequence[CodedLayer]:
+        coding, live = self._coding, live_tensors(self._model)
+        if coding is None:
+            return ()
+        if any(name not in live or live[name].data_ptr() != addresses[name] for name in self._coded()):
+            return coding.layers
+        routes = routes_of_coding(coding, live)
+        try:
+            wrong = set(sample.wrong(routes))
+        except (AttributeError, ImportError, RuntimeError, TypeError) as error:  # a release with another kernel
+            log.warning("crosscard cannot call %s's quantising kernel: %r", self._server, error)
+            return coding.layers
+        return [layer for number, layer in enumerate(coding.layers) if wrong.intersection(routes[2 * number :][:2])]
 
     def _candidates(self, copies: list[Copy], held: torch.Tensor, sample: Sample) -> Iterator[list[Copy]]:
         parameter = copies[0].parameter

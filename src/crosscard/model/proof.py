@@ -1,6 +1,7 @@
 """Proves that the server's own load acts, and routes against it. A checksum cannot: it reads what was written."""
 
 import itertools
+import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import torch
@@ -12,18 +13,28 @@ from crosscard.sync.codec.tensor_bytes import INTEGERS
 from crosscard.sync.format.manifest import TensorSpec
 from crosscard.sync.format.route import Route
 
-_SEEDS = itertools.count(1)  # never repeated, so that a second proof changes whatever the first one changed
+_SAMPLES = itertools.count(1)  # never repeated, so that a second proof changes whatever the first one changed
 _REGIONS = 8
 
 Load = Callable[[Iterator[tuple[str, torch.Tensor]]], None]
+Derive = Callable[["Sample"], Iterable[tuple[str, torch.Tensor]]]
+"""Makes the entries that routes name and the manifest does not: see `coded.py`."""
 
 
 class Sample:
     """A version that is made a tensor at a time. Real weights can be constant or symmetric, and fit a wrong route."""
 
-    def __init__(self, specs: Sequence[TensorSpec], device: torch.device, ties: Iterable[tuple[str, str]] = ()) -> None:
-        self._specs, self._device = {spec.name: spec for spec in specs}, device
-        self._seeds = dict(zip(self._specs, _SEEDS, strict=False))
+    def __init__(
+        self,
+        specs: Sequence[TensorSpec],
+        device: torch.device,
+        ties: Iterable[tuple[str, str]] = (),
+        derive: Derive = lambda _: (),
+    ) -> None:
+        self._specs, self._device, self._derive = {spec.name: spec for spec in specs}, device, derive
+        number = next(_SAMPLES)
+        # By name, as workers that share a scale must have the same values, whichever tensors each takes.
+        self._seeds = {name: zlib.crc32(name.encode(), number) for name in self._specs}
         for one, other in ties:  # they share a place, and so must share their values
             self._seeds[other] = self._seeds[one]
 
@@ -34,7 +45,10 @@ class Sample:
             limit = 2 if spec.dtype == torch.bool else 100
             return torch.randint(limit, spec.shape, generator=generator, device=device).to(spec.dtype)
         dtype = spec.dtype if spec.dtype.itemsize > 1 else torch.float16  # torch draws no 8-bit floats
-        return torch.empty(spec.shape, dtype=dtype, device=device).uniform_(-1, 1, generator=generator).to(spec.dtype)
+        values = torch.empty(spec.shape, dtype=dtype, device=device).uniform_(-1, 1, generator=generator)
+        if values.ndim == 2:  # so that each layer has a scale of its own, and each shard another
+            values.view(-1)[:1] = 1.1 + self._seeds[name] % 900 / 1000
+        return values.to(spec.dtype)
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         return ((name, self[name]) for name in self._specs)
@@ -46,27 +60,38 @@ class Sample:
 
     def first_wrong(self, routes: Iterable[Route]) -> str | None:
         """A tensor that the model does not hold where its route says."""
-        pairs = self._through(routes)
-        return next(
-            (route.name for route, values in pairs if not torch.equal(bits(values), bits(route.destination))), None
+        return next((route.name for route in self.wrong(routes)), None)
+
+    def wrong(self, routes: Iterable[Route]) -> Iterator[Route]:
+        return (
+            route for route, values in self._through(routes) if not torch.equal(bits(values), bits(route.destination))
         )
 
     def _through(self, routes: Iterable[Route]) -> Iterator[tuple[Route, torch.Tensor]]:
-        for name, own in itertools.groupby(sorted(routes, key=lambda route: route.name), lambda route: route.name):
-            tensor = self[name]
-            for route in own:
+        by_name: dict[str, list[Route]] = {}
+        for route in routes:
+            by_name.setdefault(route.name, []).append(route)
+        own = [name for name in sorted(by_name) if name in self._specs]
+        derived = self._derive(self) if len(own) < len(by_name) else ()
+        for name, tensor in itertools.chain(((name, self[name]) for name in own), derived):
+            for route in by_name.get(name, ()):
                 if route.destination.numel():
                     yield route, tensor.as_strided(route.destination.shape, route.strides, route.offset)
 
 
 def disprove(
-    model: torch.nn.Module, specs: Sequence[TensorSpec], routes: Sequence[Route], load: Load, server: str = "the server"
+    model: torch.nn.Module,
+    specs: Sequence[TensorSpec],
+    routes: Sequence[Route],
+    load: Load,
+    server: str = "the server",
+    derive: Derive = lambda _: (),
 ) -> str | None:
     """Why writing through `routes` is not the same as `load`, or None where it is. Overwrites the weights."""
     firsts: dict[int, str] = {}
     filled = (route for route in routes if route.destination.numel())
     ties = [(firsts.setdefault(route.destination.data_ptr(), route.name), route.name) for route in filled]
-    sample = Sample(specs, routes[0].destination.device, ties)
+    sample = Sample(specs, routes[0].destination.device, ties, derive)
     routed = {storage_of(route.destination) for route in routes}
     before = other_state(model, routed)
     load(sample.tensors())

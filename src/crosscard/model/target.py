@@ -9,12 +9,14 @@ from typing import Protocol, cast, runtime_checkable
 import torch
 
 from crosscard.errors import CrosscardError, MismatchError, UsageError
+from crosscard.model.coded import Quantiser, candidate
 from crosscard.model.copies import Copies, Lookalikes
 from crosscard.model.fit import Fit, Parts, fit
 from crosscard.model.places import Places, live_tensors, plain_name
-from crosscard.model.plan import Plan, Planner, routes_of
+from crosscard.model.plan import Plan, Planner
 from crosscard.model.proof import spoil
 from crosscard.model.trace import Trace
+from crosscard.sync.format.coding import Coding
 from crosscard.sync.format.manifest import TensorSpec, some
 from crosscard.sync.format.route import Route
 from crosscard.sync.receiver.target import Group, Split, Target
@@ -158,7 +160,7 @@ class ModelTarget(Target):
         self._renew_copies()
         if self.fallback is None and self._split is None:
             self._prove()  # which overwrites the weights, and so only ever follows `accept`, when a version is dense
-        return self._split.routes if self._split and not self._split.groups else None
+        return self._split.routes if self._split and not (self._split.groups or self._split.coding) else None
 
     def split(self) -> Split | None:
         return self._split
@@ -178,6 +180,21 @@ class ModelTarget(Target):
         self._load_layers([layer for name in tensors for layer in self._layers_of.get(name, ())], tensors)
         if self._places and self._places.moved():  # by the loader, which is proved to leave routed tensors alone
             self._note_places()
+
+    def coding(self, offered: Sequence[Coding]) -> Coding | None:
+        """Before its own proof, a worker takes what one just like it has proved. So a restart keeps the image."""
+        if self._plan or self.fallback or not (offered and self._quantiser):
+            return self._plan.coding if self._plan else None
+        own = candidate(self._fit, live_tensors(self._model), self._quantiser)
+        return next((each for each in offered if own and (each.kernel, each.dtype) == (own.kernel, own.dtype)), None)
+
+    def quantise(self, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return cast(Quantiser, self._loader).quantise(values)
+
+    @property
+    def _quantiser(self) -> Quantiser | None:
+        whole = self._manifest is not None and self._manifest[1]
+        return self._loader if whole and isinstance(self._loader, Quantiser) else None
 
     def least(self, value: int) -> int:
         return self._lockstep.least(value) if self._lockstep else value
@@ -270,7 +287,7 @@ class ModelTarget(Target):
 
     def _keep(self, plan: Plan) -> None:
         groups = [Group(group.names, group.reason) for group in plan.groups]
-        self._plan, self._split = plan, Split(routes_of(plan.copies, live_tensors(self._model)), groups)
+        self._plan, self._split = plan, Split(plan.routes(live_tensors(self._model)), groups, plan.coding)
         self._layers_of = {group.names[0]: group.layers for group in plan.groups}
         self._note_places()
 
@@ -279,10 +296,8 @@ class ModelTarget(Target):
 
     def _prove(self) -> None:
         load_layers = self._load_layers if isinstance(self._loader, LayerLoader) else None
-        plan = (
-            self._loader.obstacle
-            or Planner(self._model, self.device, self._fit, self.server, self.load, load_layers, self.least).plan()
-        )
+        loads = self.load, load_layers, self.least, self._quantiser
+        plan = self._loader.obstacle or Planner(self._model, self.device, self._fit, self.server, *loads).plan()
         if isinstance(plan, str):
             self.fallback = plan
             self.logger.warning("crosscard sends every version whole, through %s's reload: %s", self.server, plan)
@@ -291,6 +306,8 @@ class ModelTarget(Target):
         self._copies.note()
         loaded = [name for group in plan.groups for name in group.names]
         self.logger.info("crosscard writes %d tensors straight into the weights", len(self._fit.specs) - len(loaded))
+        if plan.coding:
+            self.logger.info("crosscard writes %d quantised layers as their codes", len(plan.coding.layers))
         if loaded:
             self.fallback = plan.groups[0].reason
             self.logger.info("crosscard has %s reload %s on a change: %s", self.server, some(loaded), self.fallback)

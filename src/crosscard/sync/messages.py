@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from crosscard.link.messages import Message
+from crosscard.sync.format.coding import Coding
 from crosscard.sync.format.manifest import MAX_DIMS, MAX_TENSORS, TensorSpec
 from crosscard.sync.report import Report, Verified
 
@@ -14,6 +15,7 @@ Count = Annotated[int, msgspec.Meta(ge=0)]
 Row = tuple[str, str, Annotated[tuple[int, ...], msgspec.Meta(max_length=MAX_DIMS)], str | None]
 """A `TensorSpec`, with its dtype by name."""
 Rows = Annotated[list[Row], msgspec.Meta(max_length=MAX_TENSORS)]
+MAX_PEAKS = 256
 LaneKey = tuple[bytes, Annotated[str, msgspec.Meta(max_length=1024)]]
 """The ticket and the identity of one connection of `tls`."""
 
@@ -60,21 +62,27 @@ class Linked(Message, frozen=True):
 
 
 class Offer(Message, frozen=True):
-    """The sender's manifest."""
+    """The sender's manifest, and the codings that its image has now."""
 
     manifest: Rows
+    codings: tuple[Coding, ...] = ()
+    fixed: bool = False
+    """No other coding may be asked for, as the last version is to be sent again."""
 
 
 class Accept(Message, frozen=True):
     """The offered tensors that a receiver has a place for, each with the dtype it wants."""
 
     dtypes: Annotated[dict[str, str], msgspec.Meta(max_length=MAX_TENSORS)]
+    coding: Coding | None = None
+    """For those that it wants as codes."""
 
 
 class Entries(Message, frozen=True):
     """The image that the sender laid out from every receiver's `Accept`."""
 
     entries: Annotated[list[Row], msgspec.Meta(max_length=4 * MAX_TENSORS)]  # a tensor has one for each dtype
+    codings: tuple[Coding, ...] = ()
 
 
 class Prepared(Message, frozen=True):
@@ -120,6 +128,21 @@ class Frame(Message, frozen=True):
     """The size that travels, if the payload is packed."""
 
 
+class Tabulate(Message, frozen=True):
+    """Between frames, the sender needs the tables of these peaks, each the word of a positive float."""
+
+    peaks: Annotated[
+        list[Annotated[int, msgspec.Meta(ge=0, le=0x7FFF)]], msgspec.Meta(min_length=1, max_length=MAX_PEAKS)
+    ]
+
+
+class Tabulated(Message, frozen=True):
+    """For each peak, 65,536 codes and a float32 scale."""
+
+    codes: bytes
+    scales: bytes
+
+
 class Release(Message, frozen=True):
     """The receiver is done with a slot."""
 
@@ -154,6 +177,8 @@ class Sums(Message, frozen=True):
     """Sent when it has changed."""
     reloaded: tuple[str, ...] = ()
     """The tensors of the groups that it has loaded for this version."""
+    has_coding: bool = False
+    """It would ask for a coding, which it has just proved, if the manifest were offered again."""
 
 
 class Commit(Message, frozen=True):

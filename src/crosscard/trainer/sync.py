@@ -384,8 +384,10 @@ class Sync(ABC, Generic[S]):
             (source := Source(adapter)).inspect(None, look_ahead=False)
             specs = source.survey.manifest if source.survey else specs
         try:
+            track.sender.resending = True
             self._track_for(members, specs, track.device)
         finally:
+            track.sender.resending = False
             track.given = track.given or specs  # so that a failure here does not cost the baseline
         call = Commit(version, self._pause or "wait", self._timeout)
         rollout = ServerRollout(members, call, lambda member, error: False, track.buffers)

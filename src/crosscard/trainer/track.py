@@ -58,7 +58,7 @@ class Track:
         """Have the workers of `members` connected, and each check a manifest that it has not seen."""
         connected, known = self.sender.replicas, given is self.given or given == self.given
         workers = {member.replica: member.server.status.workers for member in members}
-        if known and connected == workers:
+        if known and connected == workers and not self.sender.offer_is_due:
             return
         for replica, count in connected.items():
             if count != workers.get(str(replica)):

@@ -1,12 +1,14 @@
 """The card's codec on CPU tensors, each half against the reference. `test_kernels` runs this file."""
 
 import weakref
+from functools import partial
 from random import Random
 
 import numpy as np
 import pytest
 import torch
 
+from crosscard.sync.codec import passes
 from crosscard.sync.codec.baseline import Snapshot
 from crosscard.sync.codec.cpu.encoder import TorchEncoder
 from crosscard.sync.codec.cpu.writer import TorchWriter
@@ -14,7 +16,7 @@ from crosscard.sync.codec.interface import MAX_SHARE, Job
 from crosscard.sync.codec.placed import place
 from crosscard.sync.codec.recorder import Recorder
 from crosscard.sync.codec.triton import encoder as fused_encoder
-from crosscard.sync.codec.triton import pace, recomputer, streamer, trial
+from crosscard.sync.codec.triton import pace, recomputer, stages, streamer, tables, trial
 from crosscard.sync.codec.triton import writer as fused_writer
 from crosscard.sync.codec.triton.encoder import FusedEncoder
 from crosscard.sync.codec.triton.writer import FusedWriter
@@ -35,10 +37,14 @@ CPU = Device("cpu")
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
+def fused_encoder_of(image, device):
+    return FusedEncoder(image, device, partial(passes, "casts_agree", device.where))
+
+
 class Codec:
-    def __init__(self, sent, routes, fused):
-        self.sent, self.image = sent, Image(manifest_of(sent))
-        self.encoder = (FusedEncoder if fused == "encoder" else TorchEncoder)(self.image, CPU)
+    def __init__(self, sent, routes, fused, to=None):
+        self.sent, self.image = sent, Image([spec._replace(dtype=to or spec.dtype) for spec in manifest_of(sent)])
+        self.encoder = fused_encoder_of(self.image, CPU) if fused == "encoder" else TorchEncoder(self.image, CPU)
         regions = place(routes, self.image, {name: index for index, name in enumerate(sent)})
         self.entries = [placed.entry for placed in regions]
         self.writer = FusedWriter(regions, CPU) if fused == "writer" else TorchWriter(self.image, regions, CPU, None)
@@ -72,6 +78,47 @@ def test_the_first_use_trial_notices_a_wrong_kernel(monkeypatch):
     write = FusedWriter.write
     monkeypatch.setattr(FusedWriter, "write", lambda self, frame, payload, measure: write(self, frame, payload, False))
     assert not trial.writer_agrees(CPU)
+
+
+@pytest.mark.parametrize("to", [torch.bfloat16, torch.float16])
+def test_every_value_and_every_tie_is_cast_as_torch_does_where_it_lies(to, monkeypatch):
+    monkeypatch.setattr(stages.Stages, "copy", None)
+    values = trial.awkward_values(to, step=1)
+    sent = {"wide": values, "same": values[:4112].to(to), "narrow": values[::4].bfloat16()[:24000].clone()}
+    held = {name: torch.zeros_like(tensor, dtype=to) for name, tensor in sent.items()}
+    codec = Codec(sent, whole(held), "encoder", to)
+    for step in range(3):
+        tally = codec.sync(stream=step == 2, compare=step > 0, finite=True)
+        assert codec.encoder._parked == [] and tally.deltas >= min(step, 1)
+        assert_same(sent, held)
+        codec.assert_sums_agree()
+        for tensor in sent.values():
+            tensor[step::23] *= -1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_value_that_overflows_in_the_cast_is_named(stream):
+    sent = {"small": torch.ones(64), "large": torch.ones(5008)}
+    codec = Codec(sent, whole({name: each.half() for name, each in sent.items()}), "encoder", torch.float16)
+    codec.sync()
+    sent["small"][1], sent["large"][4097] = 65519.9, 65520
+    assert codec.sync(stream, compare=True, finite=True).not_finite == ("large",)
+
+
+def test_the_trial_notices_a_wrong_cast_and_the_stage_takes_over(monkeypatch):
+    monkeypatch.setitem(tables._CASTS, (torch.bfloat16, torch.float16), tables.AS_IS)
+    assert not trial.casts_agree(CPU, torch.float16)
+    sent, held = {"w": torch.randn(64).bfloat16()}, {"w": torch.zeros(64).half()}
+    codec = Codec(sent, whole(held), "encoder", torch.float16)
+    codec.encoder = FusedEncoder(codec.image, CPU, partial(trial.casts_agree, CPU))
+    codec.sync()
+    assert_same(sent, held)
+
+
+@pytest.mark.parametrize("source", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("to", [torch.bfloat16, torch.float16])
+def test_codes_are_looked_up_as_torch_does(source, to):
+    assert trial.look_up_agrees(CPU, source, to)
 
 
 @pytest.mark.parametrize("fused", ["encoder", "writer"])
@@ -194,7 +241,7 @@ def test_values_that_are_not_finite_are_named_in_dense_frames_and_in_deltas(fuse
 @pytest.fixture
 def fused_sender(monkeypatch):
     """A `Sender` that uses the kernels. The interpreter's products round as NumPy's do, so `Adapted` has exact ones."""
-    monkeypatch.setattr(publisher, "make_encoder", FusedEncoder)
+    monkeypatch.setattr(publisher, "make_encoder", fused_encoder_of)
     monkeypatch.setattr(FusedEncoder, "break_even", lambda *_: MAX_SHARE)
     monkeypatch.setattr(recomputer, "kernel_agrees", lambda kind: kind.rank != 3)
 

@@ -11,6 +11,7 @@ from crosscard.placement.server import BENCH_EXTENSION
 REQUESTS = 16
 RANK = 16
 LEARNING_RATE = 1e-5
+_LARGE_CACHE = 16 << 30
 _EXTENSION = "crosscard.bench.vllm.extension.BenchWorker"
 
 
@@ -31,15 +32,21 @@ def memory_flags(requests: int) -> list[str]:
     return ["--max-num-seqs", str(requests), "--kv-cache-memory-bytes", "1G", "--gpu-memory-utilization", "0.1"]
 
 
-def server_command(rows: list[Row]) -> list[str]:
+def server_command(rows: list[Row], card_bytes: int | None) -> list[str]:
     # The baselines, and the check of the live weights, use the development routes.
     variables = ["VLLM_SERVER_DEV_MODE=1"]
     command = [*serve(), *memory_flags(REQUESTS)]
     extension = _EXTENSION if vllm_release() >= (0, 22) else BENCH_EXTENSION
     command += ["--load-format", "dummy", "--skip-tokenizer-init", "--worker-extension-cls", extension]
+    command += {
+        "ipc": ["--weight-transfer-config", '{"backend": "ipc"}'],
+        "sparse-disk": ["--weight-transfer-config", '{"backend": "sparse_disk"}', "--load-format", "auto"],
+        "fp16": ["--dtype", "float16"],
+        "fp8": ["--quantization", "fp8_per_tensor" if vllm_release() >= (0, 31) else "fp8"],
+        "large-cache": ["--kv-cache-memory-bytes", str(min(_LARGE_CACHE, (card_bytes or 0) // 4 or _LARGE_CACHE))],
+    }.get(rows[0].launch, [])
     if rows[0].launch == "ipc":  # its handles travel pickled
         variables.append("VLLM_ALLOW_INSECURE_SERIALIZATION=1")
-        command += ["--weight-transfer-config", '{"backend": "ipc"}']
     if any(row.needs_slot for row in rows):
         variables.append("VLLM_ALLOW_RUNTIME_LORA_UPDATING=1")
         command += ["--enable-lora", "--max-lora-rank", str(RANK)]

@@ -11,6 +11,7 @@ from torch._C._distributed_c10d import FileStore, ProcessGroupGloo
 
 from crosscard.bench.vllm.model import groups_for, parameter_name
 from crosscard.bench.weights import Pattern
+from crosscard.model.coded import SCALE
 
 _pattern = functools.cache(Pattern)
 
@@ -55,17 +56,23 @@ class BenchWorker:
         return {"sum": sum_of_bits(stacks), "dtype": str(stacks[0].dtype).removeprefix("torch.")}
 
     def bench_holds(self: Any, nbytes: str, share: str, version: str) -> dict[str, bool]:
-        """Whether the live weights are that version, bit for bit. Any that vLLM has repacked are passed over."""
-        device, live = torch.device(self.model_runner.device), dict(self.get_model().named_parameters())
-        pattern = _pattern(device)
+        """Whether the live weights are that version, bit for bit. Any that vLLM has packed away are passed over."""
+        from crosscard.integrations.vllm.loaders import loader_for
+
+        model, device = self.get_model(), torch.device(self.model_runner.device)
+        live, pattern, first = dict(model.named_parameters()), _pattern(device), 0
         pattern.choose_share(float(share))
-
-        def tensors() -> Iterator[torch.Tensor]:
-            for group in groups_for(float(nbytes)):
-                held, size = live[parameter_name(group)].data, sum(map(math.prod, group.values()))
-                yield held.contiguous() if held.numel() == size else torch.empty(size, dtype=held.dtype, device="meta")
-
-        dtype = self.model_config.dtype  # float16 on an Arc A770
-        pieces = pattern.pieces(tensors(), int(version))
-        cast = ((held, bits.view(torch.bfloat16).to(dtype).view(torch.int16)) for held, bits in pieces)
-        return {"equal": all(held.is_meta or torch.equal(held, expected) for held, expected in cast)}
+        for group in groups_for(float(nbytes)):
+            name, size = parameter_name(group), sum(map(math.prod, group.values()))
+            held, values = live[name].data, torch.empty(size, dtype=torch.bfloat16, device=device)
+            for place, bits in pattern.pieces([values], int(version), first):
+                place.copy_(bits)
+            first, values = first + size, values.to(self.model_config.dtype)
+            pairs = [(held, values)] if held.numel() == size else []
+            if pairs and held.element_size() == 1:
+                quantiser: Any = loader_for(model, self.vllm_config, device)
+                codes, scale = quantiser.quantise(values.view(-1, next(iter(group.values()))[1]))
+                pairs = [(held.as_strided((size,), (1,)), codes), (live[name + SCALE].data, scale)]
+            if not all(torch.equal(*(each.flatten().view(torch.uint8) for each in pair)) for pair in pairs):
+                return {"equal": False}
+        return {"equal": True}

@@ -14,7 +14,7 @@ from crosscard.bench.rig import Sample, Sync, synchronize
 from crosscard.bench.rows import Row, Task
 from crosscard.bench.vllm.command import LEARNING_RATE, RANK
 from crosscard.bench.vllm.extension import sum_of_bits
-from crosscard.bench.vllm.methods import SETTLING_SECONDS, Routes
+from crosscard.bench.vllm.methods import Routes
 from crosscard.bench.vllm.model import config_for
 
 _SCALE = 2
@@ -53,7 +53,7 @@ class LoraRig:
         for tensor in self._adapter.values():
             tensor.add_(torch.randn_like(tensor).sign_(), alpha=LEARNING_RATE)
         synchronize(self._device)
-        time.sleep(SETTLING_SECONDS)
+        time.sleep(row.idle_seconds)
         yield
         if row.needs_slot:
             held = self._routes.call("bench_adapter")

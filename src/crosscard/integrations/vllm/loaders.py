@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
+import vllm
 from vllm.config import set_current_vllm_config
 from vllm.distributed import get_ep_group, get_tensor_model_parallel_rank, get_tp_group
 
@@ -142,6 +143,19 @@ class LayerwiseLoader(_Loader):
                 f"or merged weights. {USE_AN_ADAPTER} Or start it with VLLM_OFFLOAD_WEIGHTS_BEFORE_QUANT=1."
             )
         return None
+
+    @property
+    def kernel(self) -> str:
+        name = getattr(torch.get_device_module(self._device), "get_device_name", str)
+        return f"vLLM {vllm.__version__} on {name(self._device)}"
+
+    def quantise(self, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """As online fp8 does. Releases whose shards share a scale compute it, and in older ones the kernel does."""
+        from vllm.model_executor.layers.quantization.online import fp8
+
+        scale = fp8._fp8_scale(fp8.weight_amax(values).reshape(1)) if hasattr(fp8, "_fp8_scale") else None
+        codes, scale = fp8.ops.scaled_fp8_quant(values, scale=scale)
+        return codes, scale
 
     @contextmanager
     def as_created(self) -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Literal
 
 import torch
@@ -17,22 +17,34 @@ from crosscard.sync.format.image import Image
 log = logging.getLogger("crosscard")
 
 
-@cache
-def kernel_fault(where: torch.device, side: Literal["sender", "receiver"]) -> str | None:
-    """Why this side cannot use the kernels on `where`. The first call compiles and tries them."""
+def _fault(trial_name: str, where: torch.device, *dtypes: torch.dtype) -> str | None:
+    """Compile some kernels and try them."""
     try:
         from crosscard.sync.codec.triton import trial
 
-        if (trial.encoder_agrees if side == "sender" else trial.writer_agrees)(Device(where)):
-            return None
-        fault = "they disagree with the reference"
+        return None if getattr(trial, trial_name)(Device(where), *dtypes) else "they disagree with the reference"
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Triton fails in many ways: not installed, no compiler, no headers
-        fault = f"{type(error).__name__}: {str(error)[-300:]}"
+        return f"{type(error).__name__}: {str(error)[-300:]}"
+
+
+@cache
+def kernel_fault(where: torch.device, side: Literal["sender", "receiver"]) -> str | None:
+    """Why this side cannot use the kernels on `where`. The first call compiles and tries them."""
+    if (fault := _fault("encoder_agrees" if side == "sender" else "writer_agrees", where)) is None:
+        return None
     reason = f"the {side}'s Triton kernels do not work on {where} ({fault})"
     log.warning("Every sync will be dense, as %s.", reason)
     return reason
+
+
+@cache
+def passes(trial_name: Literal["casts_agree", "look_up_agrees"], where: torch.device, *dtypes: torch.dtype) -> bool:
+    """The same for a kernel that only saves time."""
+    if fault := _fault(trial_name, where, *dtypes):
+        log.warning("Syncs will be slower, as the kernels that cast to %s do not work (%s).", dtypes[-1], fault)
+    return fault is None
 
 
 def make_encoder(image: Image, device: Device) -> Encoder:
@@ -42,7 +54,7 @@ def make_encoder(image: Image, device: Device) -> Encoder:
         return DenseEncoder(image, device, fault)
     from crosscard.sync.codec.triton.encoder import FusedEncoder
 
-    return FusedEncoder(image, device)
+    return FusedEncoder(image, device, partial(passes, "casts_agree", device.where))
 
 
 def make_writer(image: Image, regions: Sequence[Placed], device: Device) -> Writer:

@@ -1,11 +1,14 @@
 """Tells NaNs and infinities by their bits: a float whose exponent is all ones is one or the other."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from crosscard.errors import UsageError
 from crosscard.sync.flat import Flat
+from crosscard.sync.format.manifest import some
 
 _EXPONENTS = {
     torch.float32: 0x7F800000,
@@ -19,6 +22,14 @@ _EXPONENTS = {
 def exponent_bits(dtype: torch.dtype) -> int:
     """Their mask in a 32-bit lane. It is 0 for any dtype that servers hold no weights in, which is not looked at."""
     return _EXPONENTS.get(dtype, 0)
+
+
+def not_finite(names: Sequence[str]) -> UsageError:
+    return UsageError(
+        f"{some(names)} holds a NaN or an infinity in the server's dtype. The training has "
+        "diverged, or a value is too large for that dtype (float16 ends at 65,504: serve in bfloat16).",
+        finding="weights-not-finite",
+    )
 
 
 def _any_full(lanes: Any, exponents: int) -> bool:

@@ -14,10 +14,12 @@ from crosscard.sync.device import Device, Event, reached
 from crosscard.sync.flat import copy, flat
 from crosscard.sync.format.frames import SLOTS, check_frame
 from crosscard.sync.format.packing import unpack
-from crosscard.sync.messages import End, Frame, Linked, Release, Welcome
+from crosscard.sync.messages import End, Frame, Linked, Release, Tabulate, Tabulated, Welcome
 from crosscard.sync.transport.bridge import PATTERN_BYTES, Bridge, pattern
 from crosscard.sync.transport.choice import make_transport
 from crosscard.sync.transport.ring import map_ring
+
+Answer = Callable[[Tabulate], Tabulated]
 
 
 class Inlet:
@@ -54,17 +56,17 @@ class Inlet:
         self._channel.send(Linked(self._bridge.path, min(speeds)))
 
     def frames(
-        self, first: Message, image_blocks: int, place: Callable[[Frame], torch.Tensor] | None = None
+        self, first: Message, image_blocks: int, answer: Answer, place: Callable[[Frame], torch.Tensor] | None = None
     ) -> Iterator[tuple[Frame, torch.Tensor]]:
         """Each frame up to `End`, with its payload on the device, valid until the next is asked for.
 
         With `place`, a payload goes to the memory that it gives, and stays valid.
         """
-        self._enqueue(first, image_blocks)
+        self._enqueue(first, image_blocks, answer)
         while True:
             started = time.perf_counter()
             what = f"the next frame from {self._channel.peer}"
-            self._channel.waiter.until(lambda: self._pump(image_blocks), what, [self._channel.socket])
+            self._channel.waiter.until(lambda: self._pump(image_blocks, answer), what, [self._channel.socket])
             self._add("idle", started)
             frame = self._queue.popleft()
             if isinstance(frame, End):
@@ -95,13 +97,16 @@ class Inlet:
         self._channel.check_alive()
         return self._transport.arrived(0)
 
-    def _pump(self, image_blocks: int) -> bool:
+    def _pump(self, image_blocks: int, answer: Answer) -> bool:
         self._release()
         while message := self._channel.poll():
-            self._enqueue(message, image_blocks)
+            self._enqueue(message, image_blocks, answer)
         return bool(self._queue) and (isinstance(self._queue[0], End) or self._transport.arrived(self._queue[0].slot))
 
-    def _enqueue(self, message: Message, image_blocks: int) -> None:
+    def _enqueue(self, message: Message, image_blocks: int, answer: Answer) -> None:
+        if isinstance(message, Tabulate):
+            self._channel.send(answer(message))
+            return
         if len(self._queue) > SLOTS:
             raise ProtocolError(f"The sender has more than {SLOTS} frames in flight.")
         if isinstance(message, End):

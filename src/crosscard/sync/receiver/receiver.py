@@ -5,6 +5,7 @@ import os
 import socket
 import time
 from collections.abc import Callable, Mapping
+from itertools import chain
 
 import torch
 
@@ -14,6 +15,7 @@ from crosscard.link.dialer import authenticate, reach
 from crosscard.link.messages import Failure, Message
 from crosscard.link.waiting import GRACE, Waiter
 from crosscard.sync.device import Device
+from crosscard.sync.format.coding import Coding
 from crosscard.sync.format.manifest import TensorSpec, parse_manifest
 from crosscard.sync.messages import (
     Accept,
@@ -178,18 +180,26 @@ class Receiver(Side):
 
     def _answer(self, connection: _Connection, message: Message) -> None:
         channel = connection.channel
-        manifest = parse_manifest(channel.narrow(message, Offer).manifest)
+        offer = channel.narrow(message, Offer)
+        manifest = parse_manifest(offer.manifest)
         if manifest != connection.manifest:
             connection.subscriber = None
             connection.manifest, connection.dtypes = manifest, self._target.accept(manifest)
-        channel.send(Accept({name: str(dtype) for name, dtype in connection.dtypes.items()}))
+        coding = self._target.coding(offer.codings)
+        coding = None if offer.fixed and coding not in offer.codings else coding
+        coded = coding.sources() if coding else ()
+        dtypes = {name: dtype for name, dtype in connection.dtypes.items() if name not in coded}
+        channel.send(Accept({name: str(dtype) for name, dtype in dtypes.items()}, coding))
+        laid_out = channel.expect(Entries, "lay out the version")
         # One name can have an entry for each dtype, so the rows are not a manifest together.
-        entries = [parse_manifest([row])[0] for row in channel.expect(Entries, "lay out the version").entries]
-        shapes = {spec.name: spec.shape for spec in manifest}
+        entries = [parse_manifest([row])[0] for row in laid_out.entries]
+        shapes = {spec.name: spec.shape for spec in chain(manifest, *map(Coding.entries, laid_out.codings))}
         if len(set(entries)) < len(entries) or any(shapes.get(entry.name) != entry.shape for entry in entries):
             raise ProtocolError("The sender's image does not match the manifest that it offered.")
-        if connection.subscriber is None or connection.subscriber.image.entries != entries:
-            connection.subscriber = Subscriber(self._target, connection.device, manifest, connection.dtypes, entries)
+        last = connection.subscriber
+        if last is None or (last.image.entries, last.coding) != (entries, coding):
+            connection.subscriber = last = None  # frees its staging area first
+            connection.subscriber = Subscriber(self._target, connection.device, manifest, dtypes, entries, coding)
         channel.send(Prepared())
 
     def _abandon(self, error: BaseException) -> bool:

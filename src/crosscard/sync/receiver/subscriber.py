@@ -8,17 +8,19 @@ from itertools import chain
 import numpy as np
 import torch
 
-from crosscard.errors import ProtocolError
+from crosscard.errors import MismatchError, ProtocolError
 from crosscard.link.channel import Channel
 from crosscard.sync.codec import kernel_fault, make_writer
+from crosscard.sync.codec.coder import tabulate
 from crosscard.sync.codec.interface import Writer
 from crosscard.sync.codec.placed import place
 from crosscard.sync.device import Device
 from crosscard.sync.format.checksum import Totals
+from crosscard.sync.format.coding import Coding
 from crosscard.sync.format.image import Image
 from crosscard.sync.format.manifest import TensorSpec
 from crosscard.sync.format.route import Route
-from crosscard.sync.messages import Begin, Commit, Frame, Holding, Ready, Room, Staged, Sums
+from crosscard.sync.messages import Begin, Commit, Frame, Holding, Ready, Room, Staged, Sums, Tabulate, Tabulated
 from crosscard.sync.receiver.assembler import Assembler
 from crosscard.sync.receiver.groups import GroupLoader, make_group_loader
 from crosscard.sync.receiver.inlet import Inlet
@@ -40,8 +42,12 @@ class Subscriber:
         manifest: Sequence[TensorSpec],
         dtypes: Mapping[str, torch.dtype],
         entries: Sequence[TensorSpec],
+        coding: Coding | None = None,
     ) -> None:
-        self._target, self._device = target, device
+        self._target, self._device, self.coding = target, device, coding
+        self._has_coding = False
+        coded = coding.entries() if coding else []
+        manifest, dtypes = [*manifest, *coded], {**dtypes, **{spec.name: spec.dtype for spec in coded}}
         self.image = Image(entries)
         numbers = {entry[:3]: index for index, entry in enumerate(entries)}
         try:
@@ -72,7 +78,8 @@ class Subscriber:
             self._area = self._area or StagingArea(self.image, self._device)
             channel.send(Room(self._area.size))
             begun()
-            deque(inlet.frames(channel.next("send the first frame"), self.image.blocks, self._area.place), maxlen=0)
+            first = channel.next("send the first frame")
+            deque(inlet.frames(first, self.image.blocks, self._tabulate, self._area.place), maxlen=0)
             inlet.wait(self._device.record_event())
         channel.send(Staged())
 
@@ -85,14 +92,15 @@ class Subscriber:
         staged = self._area.take() if self._area else []
         while not isinstance(message, Commit):  # again only for a repair
             started, inlet.seconds = time.perf_counter(), {"upload": inlet.seconds.get("upload", 0) if staged else 0}
-            frames = chain(staged, inlet.frames(message, self.image.blocks))
+            frames = chain(staged, inlet.frames(message, self.image.blocks, self._tabulate))
             if holding := self._holding:
                 totals = self._write(holding, inlet, frames, begin.checksum)
             else:
                 totals, holding = self._load(inlet, frames, begin.checksum)
             stages = {"upload": inlet.seconds["upload"], "apply": time.perf_counter() - started - inlet.seconds["idle"]}
             reloaded = tuple(self._groups.reloaded) if self._groups else ()
-            channel.send(Sums(totals.tobytes(), stages, None if holding == self._told else holding, reloaded))
+            news = None if holding == self._told else holding
+            channel.send(Sums(totals.tobytes(), stages, news, reloaded, self._has_coding))
             self._told, staged = holding, []
             message = channel.next("confirm the version")
         self.touched = False
@@ -101,7 +109,14 @@ class Subscriber:
     def _open(self) -> None:
         routes = self._target.open()
         split = self._target.split() if routes is None else None
-        routes, groups = split or (routes, ())
+        proved = split.coding if split else None
+        if self.coding not in (None, proved):
+            raise MismatchError(
+                "This server's own reload does not give the codes that another server's does. Sync again, which "
+                "will send each its own."
+            )
+        self._has_coding = proved != self.coding
+        routes, groups = split[:2] if split and not self._has_coding else (routes, ())
         # A writer keeps addresses, and a storage that was offloaded and brought back has a new one.
         if routes is not self._routes or self._addresses != list(map(torch.Tensor.data_ptr, self._destinations)):
             self._routes = self._writer = self._holding = None
@@ -112,6 +127,12 @@ class Subscriber:
                 self._take_routes(routes, groups)
         if self._groups:
             self._groups.reloaded.clear()
+
+    def _tabulate(self, request: Tabulate) -> Tabulated:
+        if self.coding is None:
+            raise ProtocolError("The sender asked for a table of codes, and this receiver has no coding.")
+        codes, scales = tabulate(self._target.quantise, self.coding, request.peaks, self._device.where)
+        return Tabulated(codes.tobytes(), scales.tobytes())
 
     def _take_groups(self, groups: Sequence[Group]) -> None:
         """Groups outlast a change of routes, as the next version may be a delta."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from crosscard.sync.format.coding import Coding
 from crosscard.sync.format.manifest import TensorSpec
 from crosscard.sync.format.route import Route
 
@@ -23,6 +24,8 @@ class Split(NamedTuple):
 
     routes: Sequence[Route]
     groups: Sequence[Group]
+    coding: Coding | None = None
+    """The routes take its entries in place of its sources. Until the sender has agreed to it, `load` is called."""
 
 
 class Target(ABC):
@@ -67,6 +70,14 @@ class Target(ABC):
 
     def load_groups(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """Load one or more whole groups that have changed. The tensors are as for `load`."""
+        raise NotImplementedError
+
+    def coding(self, offered: Sequence[Coding]) -> Coding | None:
+        """The coding to ask for, after `accept`. `offered` are those that other receivers have proved."""
+        return None
+
+    def quantise(self, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The codes and the scale of a matrix, for a target with a coding. The weights may be in use meanwhile."""
         raise NotImplementedError
 
     def least(self, value: int) -> int:

@@ -72,8 +72,8 @@ class History:
         """The next version has these recipes, if any."""
         frozen = {}
         if derived is not None:
-            recipes = (derived.by_name[entry.name] for entry in self._image.entries)
-            frozen = {index: recipe for index, recipe in enumerate(recipes) if recipe.frozen}
+            recipes = (derived.by_name.get(entry.name) for entry in self._image.entries)  # codes have none
+            frozen = {index: recipe for index, recipe in enumerate(recipes) if recipe and recipe.frozen}
         before = self._frozen.keys() | self._loaded
         self._frozen, self.loaded, self._loaded = frozen, loaded, set().union(*loaded)
         if before != frozen.keys() | self._loaded:

@@ -24,6 +24,8 @@ from crosscard.sync.messages import (
     Hello,
     Linked,
     Sums,
+    Tabulate,
+    Tabulated,
     TransportName,
 )
 from crosscard.sync.report import Report
@@ -127,6 +129,13 @@ class Outlet:
     def wait(self, event: Event) -> None:
         """Keep frames moving until the device reaches `event`."""
         self._until(lambda: reached(event), lambda peer: False)
+
+    def ask(self, peer: Peer, request: Tabulate) -> Tabulated | None:
+        """None if the receiver is left out before it answers."""
+        self._until(self._all_ready, self._holds_up)  # or it is not listening
+        self._audience.each(lambda each: each.ask(request) if each is peer else None)
+        self._until(lambda: peer not in self.peers or peer.tabulated is not None, lambda each: each is peer)
+        return peer.tabulated if peer in self.peers else None
 
     def end(self) -> None:
         self._until(lambda: not self._shipments and self._all_ready(), self._holds_up)

@@ -11,6 +11,7 @@ from crosscard.errors import CrosscardError, DeadlineError, ProtocolError
 from crosscard.link.channel import Channel
 from crosscard.link.messages import Failure
 from crosscard.sync.device import Event
+from crosscard.sync.format.coding import Coding
 from crosscard.sync.format.manifest import parse_dtype
 from crosscard.sync.format.packing import SLOW_LINK
 from crosscard.sync.messages import (
@@ -30,6 +31,8 @@ from crosscard.sync.messages import (
     Stage,
     Staged,
     Sums,
+    Tabulate,
+    Tabulated,
 )
 from crosscard.sync.report import Report
 from crosscard.sync.transport.interface import Transport
@@ -50,6 +53,10 @@ class Peer:
     """Bytes a second, from the sender's memory to the receiver's."""
     dtypes: dict[str, torch.dtype] | None = None
     """What it accepted of the last offer."""
+    coding: Coding | None = None
+    has_coding: bool = False
+    """It would ask for another, if the manifest were offered again."""
+    tabulated: Tabulated | None = None
     holding: Holding | None = None
     current: bool = False
     """It holds the sender's last version."""
@@ -82,11 +89,14 @@ class Peer:
         self.current = False
 
     def offer(self, offer: Offer) -> None:
+        self.has_coding &= offer.fixed
         self.channel.send(offer)
 
     def wait_for_accept(self) -> None:
         accept = self.channel.expect(Accept, "check the manifest")
         self.dtypes = {name: parse_dtype(dtype) for name, dtype in accept.dtypes.items()}
+        if accept.coding != self.coding:
+            self.coding, self.holding, self.current = accept.coding, None, False
 
     def prepare(self, entries: Entries) -> None:
         self.channel.send(entries)
@@ -97,6 +107,10 @@ class Peer:
     def begin(self, checksum: bool, stage: bool = False) -> None:
         self.ready, self.staged, self.channel.traffic = False, False, 0
         self.channel.send(Stage(checksum) if stage else Begin(checksum))
+
+    def ask(self, request: Tabulate) -> None:
+        self.tabulated = None
+        self.channel.send(request)
 
     def end_staging(self) -> None:
         self.ready = False
@@ -127,9 +141,11 @@ class Peer:
                 self.ready, self.room = True, message.size
             elif isinstance(message, Staged):
                 self.staged = True
+            elif isinstance(message, Tabulated):
+                self.tabulated = message
             else:
                 self.sums = self.channel.narrow(message, Sums)
-                self.holding = self.sums.holding or self.holding
+                self.holding, self.has_coding = self.sums.holding or self.holding, self.sums.has_coding
 
     def end(self) -> None:
         """Say that the frames are all sent, which asks for its checksums."""

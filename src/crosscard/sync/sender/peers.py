@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from itertools import chain
 
 import torch
 
@@ -12,6 +13,7 @@ from crosscard.link.channel import Channel
 from crosscard.link.listener import Listener
 from crosscard.link.messages import Goodbye
 from crosscard.link.waiting import GRACE, Waiter
+from crosscard.sync.format.coding import Coding
 from crosscard.sync.format.manifest import TensorSpec, check_cast, no_place, parse_manifest
 from crosscard.sync.messages import Entries, Hello, Offer, TransportName, rows_of
 from crosscard.sync.sender.outlet import Outlet
@@ -90,20 +92,24 @@ class Peers:
         ties = [(spec.name, spec.tied_to) for spec in specs if spec.tied_to is not None]
         return [spec._replace(tied_to=None) for spec in specs], ties
 
-    def negotiate(self, manifest: Sequence[TensorSpec]) -> list[TensorSpec]:
-        """Offer `manifest` to every receiver, and return the image's entries."""
-        offer = Offer(rows_of(manifest))
+    def negotiate(
+        self, manifest: Sequence[TensorSpec], codings: tuple[Coding, ...], fixed: bool
+    ) -> tuple[list[TensorSpec], tuple[Coding, ...]]:
+        """Offer `manifest` to every receiver, and return the image's entries and codings. See `Offer`."""
+        offer = Offer(rows_of(manifest), codings, fixed)
         for peer in self.linked:
             peer.offer(offer)
         for peer in self.linked:
             peer.wait_for_accept()
-        entries = self._entries(manifest)
-        message = Entries(rows_of(entries))
+        # In an order that a receiver's return does not change.
+        codings = tuple(sorted({peer.coding for peer in self.linked if peer.coding}, key=repr))
+        entries = self._entries(manifest, codings)
+        message = Entries(rows_of(entries), codings)
         for peer in self.linked:
             peer.prepare(message)
         for peer in self.linked:
             peer.wait_until_prepared()
-        return entries
+        return entries, codings
 
     @contextlib.contextmanager
     def naming_the_late(self) -> Iterator[None]:
@@ -137,12 +143,13 @@ class Peers:
             self.linked.pop().close(error)
         self._death = None
 
-    def _entries(self, manifest: Sequence[TensorSpec]) -> list[TensorSpec]:
+    def _entries(self, manifest: Sequence[TensorSpec], codings: Sequence[Coding]) -> list[TensorSpec]:
         specs = {spec.name: spec for spec in manifest}
         wanted: dict[str, set[torch.dtype]] = {spec.name: set() for spec in manifest if spec.tied_to is None}
         placed: dict[Hashable, set[str]] = defaultdict(set)
         for peer in self.linked:
             roots = placed[replica_of(peer)]
+            roots.update(peer.coding.sources() if peer.coding else ())
             for name, dtype in (peer.dtypes or {}).items():
                 if name not in specs:
                     raise MismatchError(f"{name!r} was asked for by {peer.channel.peer}, and is not in the manifest.")
@@ -152,7 +159,17 @@ class Peers:
                 roots.add(root)
         if homeless := [name for name in wanted if not all(name in roots for roots in placed.values())]:
             raise no_place(homeless)
-        return [specs[name]._replace(dtype=dtype) for name in wanted for dtype in sorted(wanted[name], key=str)]
+        entries = {
+            name: [specs[name]._replace(dtype=each) for each in sorted(wanted[name], key=str)] for name in wanted
+        }
+        order, scales = {name: number for number, name in enumerate(entries)}, []
+        for coding in codings:  # each layer where a `Coder` gives it
+            coding.check(specs)
+            *codes, last = coding.entries()
+            scales.append(last)
+            for layer, entry in zip(coding.layers, codes, strict=True):
+                entries[max((piece.name for piece in layer.pieces), key=order.__getitem__)].append(entry)
+        return [*chain(*entries.values()), *scales]
 
     def _link(self, channel: Channel, hello: Hello, outlet: Outlet) -> None:
         channel.peer, channel.waiter = _name(hello), self._waiter

@@ -7,15 +7,19 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from crosscard.errors import ChecksumError, ProtocolError, UsageError
+from crosscard.errors import ChecksumError, PeerLostError, ProtocolError
 from crosscard.sync.codec import make_encoder
+from crosscard.sync.codec.coder import Named
 from crosscard.sync.codec.interface import MAX_SHARE, Job, Tally
 from crosscard.sync.format.checksum import Totals
+from crosscard.sync.format.coding import Coding
+from crosscard.sync.format.finite import not_finite
 from crosscard.sync.format.image import Image
 from crosscard.sync.format.manifest import some
 from crosscard.sync.messages import Holding, Sums
 from crosscard.sync.report import Report, Verified
 from crosscard.sync.sender.audit import Audit
+from crosscard.sync.sender.codes import Codes
 from crosscard.sync.sender.history import Comparison, History, Sent
 from crosscard.sync.sender.outlet import Outlet
 from crosscard.sync.sender.peer import Peer, lacking, replica_of
@@ -46,7 +50,10 @@ class Captured(NamedTuple):
 class Publisher:
     """The sender's half of each version, from `Begin` to the verdict. It lasts as long as the image does."""
 
-    def __init__(self, image: Image, outlet: Outlet, delta: Delta, checksum: bool) -> None:
+    def __init__(
+        self, image: Image, outlet: Outlet, delta: Delta, checksum: bool, codings: tuple[Coding, ...] = ()
+    ) -> None:
+        self.codings, self.codes = codings, Codes(codings, outlet) if codings else None
         self.image, self._outlet, self._delta, self._checksum = image, outlet, delta, checksum
         self._encoder = make_encoder(image, outlet.device)
         self._history = History(image, outlet.device, forced=delta is True, timeout=outlet.timeout)
@@ -78,12 +85,10 @@ class Publisher:
         self._outlet.begin(peers, self._checksum, rollout)
         tally = self._encode(source, entries, job, comparison)
         sent = self._history.close()
-        if not_finite := [name for name in tally.not_finite if rollout and name not in rollout.buffers]:
-            raise UsageError(
-                f"{some(not_finite)} holds a NaN or an infinity in the server's dtype. The training has "
-                "diverged, or a value is too large for that dtype (float16 ends at 65,504: serve in bfloat16).",
-                finding="weights-not-finite",
-            )
+        if spoilt := [name for name in tally.not_finite if rollout and name not in rollout.buffers]:
+            raise not_finite(spoilt)
+        if self.codes and any(peer.coding in self.codes.unknown for peer in behind):
+            raise PeerLostError("The only server that could quantise this version was lost. Sync again.")
         encoded = time.perf_counter()
         stages = {"gather": source.seconds, "encode": encoded - started - source.seconds - self._outlet.seconds["wait"]}
         if sent.recipes:  # their terms are being copied
@@ -105,7 +110,7 @@ class Publisher:
         if wrong or stale:
             self._repair(wrong, stale, captured)
         self._absent = source.absent
-        if self._history.is_whole:
+        if self._history.is_whole and not (self.codes and self.codes.unknown):
             self.last = captured._replace(source=source.passed(), behind=[])
         pausing = 0.0 if outlet.unstaged_reason else stages.get("pause", 0.0)  # or it passed while encoding
         compared = captured.compared_words if job.compare else None
@@ -146,15 +151,17 @@ class Publisher:
     ) -> Tally:
         encoder, outlet, recomputed = self._encoder, self._outlet, comparison.recomputed
         job = job._replace(compare=comparison.snapshot)
-        if not (tensors := source.resident):
+        if not (tensors := source.resident) or (self.codes and source.derived is None):
             return encoder.encode(entries, outlet, job)
         if source.derived is None:
             return encoder.encode_resident(tensors, source.survey, outlet, job)
         known = {*recomputed.recipes, *recomputed.unchanged} if recomputed else ()
-        others = {index: entry.name for index, entry in enumerate(self.image.entries) if index not in known}
+        others = {entry.name for index, entry in enumerate(self.image.entries) if index not in known}
         tally = Tally()
         if others:
-            entries = ((index, tensors[name]) for index, name in others.items())
+            others.update(self.codes.coder.sources if self.codes else ())
+            named = ((name, tensors[name]) for name in tensors if name in others)
+            entries = _indexed(self.codes.added_to(named, None) if self.codes else named, self.image, known)
             tally = encoder.encode(entries, outlet, job._replace(repair=recomputed is not None))
         return tally + encoder.encode_recomputed(recomputed, outlet, job) if recomputed else tally
 
@@ -166,7 +173,10 @@ class Publisher:
     def _behind(self, peers: Sequence[Peer]) -> list[Peer]:
         """The replicas that would cost the others their delta."""
         behind = lacking(peers)
-        return behind if self._history.is_whole and len(behind) < len(peers) else []
+        # Only a receiver that takes part can be asked for tables.
+        codings = {None, *(peer.coding for peer in peers if peer not in behind)}
+        spared = len(behind) < len(peers) and all(peer.coding in codings for peer in behind)
+        return behind if self._history.is_whole and spared else []
 
     def _plan(self, peers: Sequence[Peer], seen_a_step: bool) -> tuple[Job, Comparison, str | None]:
         speed = min((peer.speed for peer in peers if not peer.transport.shares_ring), default=None)
@@ -207,7 +217,8 @@ class Publisher:
 
     def _repair(self, wrong: set[int], stale: set[int], captured: Captured) -> None:
         indices, source, expected = sorted(wrong | stale), captured.source, captured.expected
-        if resident := source.resident:
+        coded = self.codes and not self.codes.coder.entries.isdisjoint(self._names(indices))
+        if resident := None if coded else source.resident:
             tensors = (resident[self.image.entries[index].name] for index in indices)
         elif all(map(captured.sent.holds, indices)):
             tensors = (captured.sent.tensor(index) for index in indices)
@@ -241,3 +252,11 @@ class Publisher:
         if not self._checksum:
             return "nothing"
         return "weights" if all(peer.holding and peer.holding.verified == "weights" for peer in peers) else "transfer"
+
+
+def _indexed(tensors: Named, image: Image, skipped: Collection[int]) -> Iterator[tuple[int, torch.Tensor]]:
+    for name, tensor in tensors:
+        for index in image.indices.get(name, ()):
+            if index not in skipped:
+                yield index, tensor
+        del tensor  # its memory is free for the next

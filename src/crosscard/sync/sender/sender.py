@@ -61,6 +61,8 @@ class Sender(Side):
         if isinstance(receivers, bool) or not isinstance(receivers, int) or receivers < 1:
             raise UsageError(f"receivers is {receivers!r}. Give a whole number, 1 or more.")
         self.receivers = receivers
+        self.resending = False
+        """For an integration to set while it prepares for `resend`, which needs the image to stay as it is."""
         self._transport = None if transport == "auto" else transport
         self._delta, self._checksum = delta, checksum
         self._report: Report | None = None
@@ -89,6 +91,12 @@ class Sender(Side):
         """`connected`, for each replica."""
         linked = list(self._peers.linked) if self._peers else []
         return Counter(replica_of(peer) for peer in linked if peer.dtypes is not None and not peer.channel.hung_up())
+
+    @property
+    def offer_is_due(self) -> bool:
+        """Whether a receiver has yet to see the manifest, or would answer it otherwise now."""
+        linked = self._peers.linked if self._peers else []
+        return any(peer.dtypes is None or (peer.has_coding and not self.resending) for peer in linked)
 
     def send(self, weights: Weights, manifest: Manifest | None = None, *, version: int | None = None) -> Report:
         """Return once every receiver holds `weights`. Leave them unchanged until then.
@@ -206,7 +214,7 @@ class Sender(Side):
             specs, ties = peers.expected() if specs is None else (specs, [])
             publisher = self._agree(peers, outlet, specs)
             connect = time.perf_counter() - started
-            entries = source.entries(publisher.image, specs, ties)
+            entries = source.entries(publisher.image, specs, ties, publisher.codes)
             self._unfinished = True
             with peers.naming_the_late():
                 captured = publisher.capture(source, entries, peers.linked, rollout, self._report is not None)
@@ -265,13 +273,13 @@ class Sender(Side):
         if manifest is not self._offered and manifest != self._offered:
             for peer in peers.linked:  # each starts afresh, even where the image stays the same
                 peer.forget_version()
-        elif self._publisher and not offer_again and all(peer.dtypes is not None for peer in peers.linked):
+        elif self._publisher and not (offer_again or self.offer_is_due):
             return self._publisher
-        entries = peers.negotiate(manifest)
+        entries, codings = peers.negotiate(manifest, self._publisher.codings if self._publisher else (), self.resending)
         self._offered = manifest
         if self._publisher is None or self._publisher.image.entries != entries:
             self._publisher = None  # frees the old snapshot first
-            self._publisher = Publisher(Image(entries), outlet, self._delta, self._checksum)
+            self._publisher = Publisher(Image(entries), outlet, self._delta, self._checksum, codings)
         return self._publisher
 
     def _abandon(self, error: BaseException) -> bool:

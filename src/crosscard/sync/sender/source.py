@@ -21,6 +21,7 @@ from crosscard.sync.format.manifest import (
     not_sent,
 )
 from crosscard.sync.report import Report
+from crosscard.sync.sender.codes import Codes
 from crosscard.sync.sender.derived import DerivedWeights
 from crosscard.sync.sender.sharded import broadcast_outcome, is_other_rank, receive_outcome, whole
 from crosscard.sync.weights import Held, Survey, check_loaded, check_tensor, device_of, is_sharded, tensors_of
@@ -118,12 +119,30 @@ class Source:
         return empty
 
     def entries(
-        self, image: Image, manifest: Sequence[TensorSpec], ties: Collection[tuple[str, str]]
+        self, image: Image, manifest: Sequence[TensorSpec], ties: Collection[tuple[str, str]], codes: Codes | None
     ) -> Iterator[tuple[int, torch.Tensor]]:
         """Each entry of `image` with its tensor, in the stream's order. Either name of a pair in `ties` will do."""
-        specs = {spec.name: spec for spec in manifest}
         seen: set[str] = set()
         self.absent = set(range(len(image.entries)))
+        tensors = self._checked(manifest, seen)
+        for name, tensor in codes.added_to(tensors, None if self.derived else self.resident) if codes else tensors:
+            for index in image.indices.get(name, ()):
+                if index in self.absent:
+                    if tensor.dtype != image.entries[index].dtype:
+                        check_cast(name, tensor.dtype, image.entries[index].dtype)
+                    self.absent.remove(index)
+                    yield index, tensor
+            del tensor  # the stream may need this memory for its next tensor
+        roots = dict(ties)
+        fed = {roots.get(name, name) for name in seen}
+        uncoded = [name for name in codes.coder.sources if name not in seen] if codes else []
+        names = uncoded or [image.entries[index].name for index in sorted(self.absent)]
+        if missing := [name for name in names if roots.get(name, name) not in fed]:
+            raise not_sent(missing)
+
+    def _checked(self, manifest: Sequence[TensorSpec], seen: set[str]) -> Iterator[tuple[str, torch.Tensor]]:
+        """Each tensor, under the first of the names that it is tied to."""
+        specs = {spec.name: spec for spec in manifest}
         asked = time.perf_counter()
         for item in self._stream():
             self.seconds += time.perf_counter() - asked
@@ -134,19 +153,9 @@ class Source:
                 raise MismatchError(f"The name {name!r} appears twice. Give each tensor once.")
             seen.add(name)
             check_shape(name, tensor.shape, spec.shape)
-            for index in image.indices.get(spec.tied_to or name, ()):
-                if index in self.absent:
-                    if tensor.dtype != image.entries[index].dtype:
-                        check_cast(name, tensor.dtype, image.entries[index].dtype)
-                    self.absent.remove(index)
-                    yield index, tensor
-            del item, tensor  # the stream may need this memory for its next tensor
+            yield spec.tied_to or name, tensor
+            del item, tensor
             asked = time.perf_counter()
-        roots = dict(ties)
-        fed = {roots.get(name, name) for name in seen}
-        names = [image.entries[index].name for index in sorted(self.absent)]
-        if missing := [name for name in names if roots.get(name, name) not in fed]:
-            raise not_sent(missing)
 
     def drain(self) -> None:
         """Run the stream to its end: other ranks wait in its collectives, and PEFT unmerges there."""

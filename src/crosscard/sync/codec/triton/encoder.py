@@ -13,12 +13,12 @@ from crosscard.sync.codec.baseline import Snapshot
 from crosscard.sync.codec.interface import MAX_SHARE, Encoder, Job, Sink, Tally, ship_unchanged
 from crosscard.sync.codec.recomputed import Recomputed
 from crosscard.sync.codec.recorder import Recorder
-from crosscard.sync.codec.tensor_bytes import is_plain, stage
+from crosscard.sync.codec.tensor_bytes import stage
 from crosscard.sync.codec.triton.pace import Pace
 from crosscard.sync.codec.triton.recomputer import Recomputer
 from crosscard.sync.codec.triton.stages import Stages
 from crosscard.sync.codec.triton.streamer import Streamer
-from crosscard.sync.codec.triton.tables import Counter, Tables
+from crosscard.sync.codec.triton.tables import AS_IS, CanCast, Counter, Tables
 from crosscard.sync.device import Device, reached
 from crosscard.sync.flat import as_tensor
 from crosscard.sync.format.checksum import Totals
@@ -80,9 +80,9 @@ def cheaper_dense_above(link: float, seconds_a_change: float) -> float:
 class FusedEncoder(Encoder):
     """Compares, lists changes and sums in one kernel, which reads the weights once."""
 
-    def __init__(self, image: Image, device: Device) -> None:
+    def __init__(self, image: Image, device: Device, can_cast: CanCast = lambda dtype: False) -> None:
         super().__init__(image, device)
-        self._tables = Tables(image, device)
+        self._tables = Tables(image, device, can_cast)
         self._unflagged = True
         self._counters = [Counter(device) for _ in range(_IN_FLIGHT)]
         self._next_counter = cycle(self._counters)
@@ -140,18 +140,16 @@ class FusedEncoder(Encoder):
 
     def _point_at(self, tensors: Mapping[str, torch.Tensor]) -> list[tuple[int, torch.Tensor]] | None:
         """Aim the kernels at the tensors themselves, but for a few small ones that need a copy. None if too many do."""
-        addresses, awkward = [], []
-        for index, (entry, size) in enumerate(zip(self.image.entries, self.image.sizes, strict=True)):
-            tensor = tensors[entry.name]
-            addresses.append(tensor.data_ptr())
-            if size and (size % 16 or addresses[-1] % 16 or not is_plain(tensor, entry.dtype, self.device.where)):
-                awkward.append(index)
+        held = [tensors[entry.name] for entry in self.image.entries]
+        addresses = [tensor.data_ptr() for tensor in held]
+        sources = [self._tables.source_of(index, tensor) for index, tensor in enumerate(held)]
+        awkward = [index for index, source in enumerate(sources) if source is None and self.image.sizes[index]]
         if sum(self.image.sizes[index] for index in awkward) > _PARK_BYTES:
             return None
         parked = [(index, self.device.empty(-(-self.image.sizes[index] // 16) * 16)) for index in awkward]
         for index, spot in parked:
             addresses[index] = spot.data_ptr()
-        self._tables.point_at(addresses)
+        self._tables.point_at(addresses, [source or AS_IS for source in sources])
         return parked
 
     def _streams(self, job: Job) -> bool:
@@ -218,21 +216,9 @@ class FusedEncoder(Encoder):
         if span.recomputer:
             compared = self._launch_pieces(span, span.recomputer, out, options)
         else:
-            source = tables.entries, tables.owners, span.stage, span.stage_first
-            tables.encode(
-                span.blocks,
-                *source,
-                _kept(span, job),
-                tables.totals.sums,
-                out,
-                span.first,
-                *options,
-                0,
-                0,
-                0,
-                tables.nothing,
-                0,
-            )
+            source = tables.entries, tables.owners, span.stage, span.stage_first, _kept(span, job), tables.totals.sums
+            encode, _, to = tables.kernels_for(span.stage_first)
+            encode(span.blocks, *source, out, span.first, *options, 0, 0, 0, tables.nothing, 0, AS_IS, to)
         counter.fetch()
         self._launches.append(_Launch(span, slot, capacity, counter, compared))
 
@@ -244,9 +230,8 @@ class FusedEncoder(Encoder):
             source.load(index, old_too=True)
             start, earlier = self.image.starts[index], first - span.first
             arguments = tables.entries, tables.owners, source.new, start, source.old, tables.totals.sums, out, first
-            tables.encode(
-                blocks, *arguments, *options, earlier, span.blocks - earlier - blocks, first - start, tables.nothing, 0
-            )
+            within = earlier, span.blocks - earlier - blocks, first - start
+            tables.plain.encode(blocks, *arguments, *options, *within, tables.nothing, 0, AS_IS, tables.plain.to)
             compared += blocks
         return compared
 

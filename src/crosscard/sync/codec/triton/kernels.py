@@ -5,6 +5,7 @@
 import triton
 import triton.language as tl
 
+from crosscard.sync.codec.triton.casts import narrowed
 from crosscard.sync.format import checksum, image
 
 BLOCK = tl.constexpr(image.BLOCK)
@@ -18,8 +19,10 @@ ROW = tl.constexpr(16)
 """Lanes whose changed words fit one 32-bit mask."""
 MARK, RESEND = tl.constexpr(1), tl.constexpr(2)
 """The kinds of `marking`."""
-ENTRY_FIELDS = tl.constexpr(5)
-"""An entry's row is its address, first block, size, exponent bits, and a flag for a value that is not finite."""
+AS_IS, FLOAT32, BFLOAT16 = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+"""The kinds of `source`: the image's own bytes, or values to cast. Kernels whose `TO` is uint16 know only the first."""
+ENTRY_FIELDS = tl.constexpr(6)
+"""An entry's row is its address, first block, size, exponent bits, source, and a flag for a value not finite."""
 REGION_FIELDS = tl.constexpr(4)
 """A region's row is its address, image offset, run and sum index, then size and both strides for each dim."""
 
@@ -51,27 +54,53 @@ def _not_finite(lanes, exponents):
 
 
 @triton.jit
-def _read_source(entry, stage, stage_first, block, lane):
-    """A block's address and lanes: in its tensor, or, unless `stage_first` is negative, in the staging buffer."""
+def _read_source(entry, stage, stage_first, source, block, lane, TO: tl.constexpr):
+    """A block's address, source and lanes: in its tensor, or, unless `stage_first` is negative, in `stage`."""
     offset = (block - tl.load(entry + 1)) * BLOCK
     quads = (tl.minimum(tl.load(entry + 2) - offset, BLOCK).to(tl.int32) + 15) // 16
-    staged = stage.to(tl.int64) + (block - stage_first).to(tl.int64) * BLOCK
-    address = tl.where(stage_first < 0, tl.load(entry) + offset, staged)
-    return address, tl.load(_lanes_at(address) + lane, mask=lane < quads * 4, other=0)
+    staged = (block - stage_first).to(tl.int64) * BLOCK
+    address = tl.where(stage_first < 0, tl.load(entry) + offset, stage.to(tl.int64) + staged)
+    inside = lane < quads * 4
+    if tl.uint16 == TO:
+        new = tl.load(_lanes_at(address) + lane, mask=inside, other=0)
+    else:
+        source = tl.where(stage_first < 0, tl.load(entry + 4).to(tl.int32), source)
+        address += tl.where(source == FLOAT32, tl.where(stage_first < 0, offset, staged), 0)  # twice as far in
+        if source == FLOAT32:
+            pairs = tl.load(tl.multiple_of(address.to(tl.pointer_type(tl.uint64)), 16) + lane, mask=inside, other=0)
+            new = narrowed(pairs.to(tl.uint32), TO) | (narrowed((pairs >> 32).to(tl.uint32), TO) << 16)
+        else:
+            new = tl.load(_lanes_at(address) + lane, mask=inside, other=0)
+            if source == BFLOAT16:
+                new = narrowed(new << 16, TO) | (narrowed(new >> 16 << 16, TO) << 16)
+    return address, source, new
 
 
-@triton.jit(do_not_specialize=["stage_first", "first", "keep"])
-def gather(entries, owners, stage, stage_first, snapshot, sums, out, first, keep):
+@triton.jit
+def _read_words(address, source, word, live, TO: tl.constexpr):
+    """Some of the words of the block that `_read_source` found."""
+    words = address.to(tl.pointer_type(tl.uint16))
+    if tl.uint16 == TO:
+        return tl.load(words + word, mask=live, other=0)
+    else:
+        wide = (source == FLOAT32).to(tl.int32)
+        high = tl.load(words + (word << wide) + wide, mask=live, other=0)
+        low = tl.load(words + 2 * word, mask=tl.where(live, wide, 0) != 0, other=0)
+        return tl.where(source == AS_IS, high, narrowed((high.to(tl.uint32) << 16) | low, TO).to(tl.uint16))
+
+
+@triton.jit(do_not_specialize=["stage_first", "first", "keep", "source"])
+def gather(entries, owners, stage, stage_first, snapshot, sums, out, first, keep, source, TO: tl.constexpr):
     """Make a dense payload, sum it, and if `keep`, put it in `snapshot`, which like `out` starts at block `first`."""
     program = tl.program_id(0)
     block = first + program
     lane = tl.arange(0, LANES)
     entry = entries + ENTRY_FIELDS * tl.load(owners + block)
-    _, new = _read_source(entry, stage, stage_first, block, lane)
+    _, _, new = _read_source(entry, stage, stage_first, source, block, lane, TO)
     tl.store(out.to(tl.pointer_type(tl.uint32)) + program * LANES + lane, new)
     if keep != 0:
         tl.store(snapshot.to(tl.pointer_type(tl.uint32)) + program * LANES + lane, new)
-    tl.store(entry + 4, 1, mask=tl.max(_not_finite(new, tl.load(entry + 3).to(tl.uint32))) != 0)
+    tl.store(entry + 5, 1, mask=tl.max(_not_finite(new, tl.load(entry + 3).to(tl.uint32))) != 0)
     _store_sum(sums + block, new.to(tl.uint64) * _lane_keys(lane), block)
 
 
@@ -82,7 +111,9 @@ def _count_bits(x):
     return ((((x + (x >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["stage_first", "first", "capacity", "xor", "earlier", "later", "skipped", "marking"])
+@triton.jit(
+    do_not_specialize=["stage_first", "first", "capacity", "xor", "earlier", "later", "skipped", "marking", "source"]
+)
 def encode(
     entries,
     owners,
@@ -95,11 +126,13 @@ def encode(
     counter,
     capacity,
     xor,
-    earlier=0,
-    later=0,
-    skipped=0,
-    marks=None,
-    marking=0,
+    earlier,
+    later,
+    skipped,
+    marks,
+    marking,
+    source,
+    TO: tl.constexpr,
 ):
     """Make a delta payload in one pass. A block that finds no room is counted, but neither sent nor kept.
 
@@ -114,16 +147,15 @@ def encode(
     kept = snapshot + (skipped + program).to(tl.int64) * BLOCK
     old = tl.load(kept.to(tl.pointer_type(tl.uint32)) + lane)
     entry = entries + ENTRY_FIELDS * tl.load(owners + block)
-    address, new = _read_source(entry, stage, stage_first, block, lane)
+    address, source, new = _read_source(entry, stage, stage_first, source, block, lane, TO)
     _store_sum(sums + block, new.to(tl.uint64) * _lane_keys(lane), block)
 
     # From here on the work follows the changes, not the words: each row hands over one change a round.
     differs = new ^ old
     bits = tl.minimum(differs & 0xFFFF, 1) | (tl.minimum(differs >> 16, 1) << 1)
     masks = tl.sum(bits << (2 * column[None, :]).to(tl.uint32), 1)
-    if marks is not None:
-        marked = marks.to(tl.pointer_type(tl.uint32)) + (skipped + program) * (LANES // ROW) + row
-        masks |= tl.load(marked, mask=marking == RESEND, other=0)
+    marked = marks.to(tl.pointer_type(tl.uint32)) + (skipped + program) * (LANES // ROW) + row
+    masks |= tl.load(marked, mask=marking == RESEND, other=0)
     counts = _count_bits(masks)
     count = tl.sum(counts)
     start = tl.atomic_add(counter, count, sem="relaxed")
@@ -131,17 +163,16 @@ def encode(
     payload = out.to(tl.pointer_type(tl.int32))
     tl.store(payload + 2 * (earlier + program), start)
     tl.store(payload + 2 * (earlier + program) + 1, tl.where(fits, count, 0))
-    if marks is not None:
-        tl.store(marked, tl.where(fits, 0, masks), mask=marking != 0)
+    tl.store(marked, tl.where(fits, 0, masks), mask=marking != 0)
     rounds = tl.where(fits | (marking != 0), tl.max(counts), 0)
     at = 2 * (earlier + tl.num_programs(0) + later) + start + tl.cumsum(counts, 0) - counts
-    new_words, old_words = address.to(tl.pointer_type(tl.uint16)), kept.to(tl.pointer_type(tl.uint16))
+    old_words = kept.to(tl.pointer_type(tl.uint16))
     exponents, faults = tl.load(entry + 3).to(tl.uint32), tl.zeros_like(masks)
     while rounds > 0:
         live = masks != 0
         lowest = masks ^ (masks & (masks - 1))
         word = row * (2 * ROW) + (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
-        value = tl.load(new_words + word, mask=live, other=0)
+        value = _read_words(address, source, word, live, TO)
         before = tl.load(old_words + word, mask=tl.where(live, xor, 0) != 0, other=0)
         tl.store(payload + at, (word << 16) | (value ^ before).to(tl.int32), mask=live & fits)
         tl.store(old_words + word, value, mask=live)
@@ -149,7 +180,7 @@ def encode(
         masks ^= lowest
         at += 1
         rounds -= 1
-    tl.store(entry + 4 + tl.zeros_like(row), 1, mask=faults != 0)
+    tl.store(entry + 5 + tl.zeros_like(row), 1, mask=faults != 0)
 
 
 @triton.jit

@@ -19,6 +19,8 @@ class Settings(NamedTuple):
 
     gather: int
     encode: int
+    casting: int
+    """The same two, where they cast, and `look_up`."""
     linear: int
     """`write_dense` and `measure`, over one aligned run."""
     strided: int
@@ -46,10 +48,14 @@ class Settings(NamedTuple):
         return {"num_warps": self.wide_changes if divides_wide else self.changes}
 
 
-CUDA = Settings(gather=4, encode=4, linear=4, strided=8, wide=8, changes=1, wide_changes=1, write_and_measure=4)
-XE2 = Settings(gather=4, encode=8, linear=4, strided=16, wide=32, changes=1, wide_changes=1)
+CUDA = Settings(
+    gather=4, encode=4, casting=4, linear=4, strided=8, wide=8, changes=1, wide_changes=1, write_and_measure=4
+)
+XE2 = Settings(gather=4, encode=8, casting=8, linear=4, strided=16, wide=32, changes=1, wide_changes=1)
 """Battlemage and Ponte Vecchio, whose registers hold 64 bytes."""
-ALCHEMIST = Settings(gather=8, encode=16, linear=8, strided=32, wide=32, changes=2, wide_changes=4, wide_registers=True)
+ALCHEMIST = Settings(
+    gather=8, encode=16, casting=16, linear=8, strided=32, wide=32, changes=2, wide_changes=4, wide_registers=True
+)
 """The Arc A series and the integrated GPUs of its time, whose registers hold 32."""
 
 
@@ -91,6 +97,12 @@ class Launcher:
         CUDA's launcher then does not ask the driver about it. Intel's still does, which costs only time.
         """
         return torch.Tensor.data_ptr if self._found else lambda tensor: tensor
+
+
+def in_triton(dtype: torch.dtype) -> object:
+    import triton.language as tl
+
+    return getattr(tl, str(dtype).removeprefix("torch."))
 
 
 def _double_registers() -> str:

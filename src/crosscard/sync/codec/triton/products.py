@@ -4,6 +4,8 @@
 import triton
 import triton.language as tl
 
+from crosscard.sync.codec.triton.casts import rounded
+
 ROWS = tl.constexpr(32)
 COLUMNS = tl.constexpr(128)
 DEPTH = tl.constexpr(16)
@@ -23,21 +25,10 @@ def _product(left, right, row, column, rows, columns, RANK: tl.constexpr):
 
 
 @triton.jit
-def _rounded(values, DTYPE: tl.constexpr):
-    """To the nearest, ties to even. For bfloat16 that is spelled out, as Triton's interpreter truncates."""
-    if tl.bfloat16 == DTYPE:
-        bits = values.to(tl.uint32, bitcast=True)
-        bits = tl.where(values == values, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FFF)
-        return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
-    else:
-        return values.to(DTYPE)
-
-
-@triton.jit
 def _store_sum(out, base, product, scale, at, inside):
-    value = _rounded(base.to(tl.float32) + product * scale, base.dtype)
+    value = rounded(base.to(tl.float32) + product * scale, base.dtype)
     if base.dtype != out.dtype.element_ty:
-        value = _rounded(value.to(tl.float32), out.dtype.element_ty)
+        value = rounded(value.to(tl.float32), out.dtype.element_ty)
     tl.store(out + at, value, mask=inside)
 
 

@@ -13,11 +13,11 @@ import torch
 
 from crosscard.sync.codec.baseline import Baseline
 from crosscard.sync.codec.interface import Job, Sink, Tally
-from crosscard.sync.codec.tensor_bytes import FLOATS, is_plain
+from crosscard.sync.codec.tensor_bytes import FLOATS
 from crosscard.sync.codec.triton import kernels
 from crosscard.sync.codec.triton.pace import Pace
 from crosscard.sync.codec.triton.stages import Stages
-from crosscard.sync.codec.triton.tables import Counter, Tables
+from crosscard.sync.codec.triton.tables import AS_IS, Counter, Tables
 from crosscard.sync.device import reached
 from crosscard.sync.flat import UNWRAPPED, as_tensor
 from crosscard.sync.format.frames import MAX_DELTA_BLOCKS, delta_capacity, delta_size
@@ -26,6 +26,8 @@ from crosscard.sync.messages import Frame
 
 _LOOKS_A_BATCH = 3
 _MARK_BYTES = WORDS // 8
+_POINTERS = (*FLOATS, torch.uint8)
+"""The dtypes of which any Triton takes a tensor as an argument."""
 
 
 @dataclass(slots=True)
@@ -62,16 +64,16 @@ class Streamer:
     def compare(self, entries: Iterable[tuple[int, torch.Tensor]], baseline: Baseline) -> None:
         """Launch for each tensor. This loop sets the pace of a stream, so it looks up and builds little."""
         tables, stages, room, capacity = self._tables, self._stages, self._room, self._capacity
-        starts, sizes, specs, where = tables.image.starts, tables.image.sizes, tables.image.entries, tables.device.where
-        launch, pointer = tables.encode, tables.encode.pointer
+        starts, pointer = tables.image.starts, tables.plain.encode.pointer
         rows, owners, sums = map(pointer, (tables.entries, tables.owners, tables.totals.sums))
         xor, mark, stage = int(self._job.xor), kernels.MARK.value, stages.buffers[0]
         batch, until_look = None, 0
         for index, tensor in entries:
             block = start = starts[index]
-            end, dtype = starts[index + 1], specs[index].dtype
-            plain = type(tensor) in UNWRAPPED and dtype in FLOATS and is_plain(tensor, dtype, where)
-            in_place = plain and not (sizes[index] | tensor.data_ptr()) % 16
+            usual = type(tensor) in UNWRAPPED and tensor.dtype in _POINTERS
+            end, source = starts[index + 1], tables.source_of(index, tensor) if usual else None
+            in_place = source is not None
+            launch, _, to = tables.casting if source else tables.plain
             while block < end:
                 if batch is None or not block == batch.end < batch.limit:
                     batch = self._begin(batch, block, baseline)
@@ -84,7 +86,7 @@ class Streamer:
                 launch(
                     blocks, rows, owners, pointer(tensor if in_place else stage), start if in_place else block,
                     snapshot, sums, listed, block, counter, capacity, xor,
-                    earlier, room - earlier - blocks, earlier, marks, mark,
+                    earlier, room - earlier - blocks, earlier, marks, mark, source or AS_IS, to,
                 )  # fmt: skip
                 batch.end = block = block + blocks
                 until_look -= blocks
@@ -146,7 +148,7 @@ class Streamer:
         while count > capacity:
             slot = sink.acquire()
             counter.on_card.zero_()
-            tables.encode(blocks, *source, sink.buffers[slot], first, *options)
+            tables.plain.encode(blocks, *source, sink.buffers[slot], first, *options, AS_IS, tables.plain.to)
             counter.fetch()
             if count := counter.read(sink.wait):
                 self._ship(Frame(slot, "delta", first, blocks, delta_size(blocks, min(count, capacity))))

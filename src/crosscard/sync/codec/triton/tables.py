@@ -3,19 +3,31 @@
 from collections.abc import Callable
 from functools import cache
 from itertools import repeat
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from crosscard.sync.codec.interface import Sink
+from crosscard.sync.codec.tensor_bytes import is_plain
 from crosscard.sync.codec.triton import kernels
-from crosscard.sync.codec.triton.launch import Launcher, settings_for
+from crosscard.sync.codec.triton.launch import Launcher, in_triton, settings_for
 from crosscard.sync.codec.triton.totals import CardTotals
 from crosscard.sync.device import Device, Event
 from crosscard.sync.format.finite import exponent_bits
 from crosscard.sync.format.frames import SLOT_BLOCKS
 from crosscard.sync.format.image import BLOCK, Image
 from crosscard.sync.messages import Frame
+
+AS_IS: int = kernels.AS_IS.value
+_CASTS: dict[tuple[torch.dtype, torch.dtype], int] = {
+    (torch.float32, torch.bfloat16): kernels.FLOAT32.value,
+    (torch.float32, torch.float16): kernels.FLOAT32.value,
+    (torch.bfloat16, torch.float16): kernels.BFLOAT16.value,
+}
+
+CanCast = Callable[[torch.dtype], bool]
+"""Whether the kernels may cast to this dtype. It is asked when a tensor first needs that."""
 
 
 class Counter:
@@ -37,43 +49,71 @@ class Counter:
         return int(self._on_host)
 
 
+class Kernels(NamedTuple):
+    """The two encoding kernels, compiled to cast to one dtype, or not at all."""
+
+    encode: Launcher
+    gather: Launcher
+    to: object
+    """Their last argument."""
+
+
 @cache
-def _launchers(where: torch.device) -> tuple[Launcher, Launcher]:
+def _kernels(where: torch.device, to: torch.dtype) -> Kernels:
     """Every image shares the trial's, so a stage of another dtype, which the kernels ignore, compiles nothing."""
     settings = settings_for(where)
-    return Launcher(kernels.encode, {"num_warps": settings.encode}), Launcher(
-        kernels.gather, {"num_warps": settings.gather}
+    encode, gather = (settings.encode, settings.gather) if to == torch.uint16 else (settings.casting,) * 2
+    return Kernels(
+        Launcher(kernels.encode, {"num_warps": encode}), Launcher(kernels.gather, {"num_warps": gather}), in_triton(to)
     )
 
 
 class Tables:
     """An image's rows for `kernels.gather` and `kernels.encode`, their launchers, and the sums and flags they make."""
 
-    def __init__(self, image: Image, device: Device) -> None:
-        self.image, self.device = image, device
+    def __init__(self, image: Image, device: Device, can_cast: CanCast) -> None:
+        self.image, self.device, self._can_cast = image, device, can_cast
+        sizes = {to: sum(entry.nbytes for entry in image.entries if entry.dtype == to) for _, to in _CASTS}
+        self._to = max(sizes, key=sizes.__getitem__)
+        self.plain, self.casting = _kernels(device.where, torch.uint16), _kernels(device.where, self._to)
         self.owners = device.table(np.repeat(np.arange(len(image.entries), dtype=np.int32), np.diff(image.starts)))
-        self.point_at([0] * len(image.entries))
+        self.point_at([0] * len(image.entries), [AS_IS] * len(image.entries))
         self.totals = CardTotals(image.starts, device)
         self.nothing = device.empty(16)
         """For an argument that a launch does not use."""
-        self.encode, self._gather = _launchers(device.where)
         self._on_host = device.host_empty(self.entries.numel(), torch.int64).view(self.entries.shape)
 
-    def point_at(self, addresses: list[int]) -> None:
-        """Where each entry is read by a launch that has no stage."""
+    def source_of(self, index: int, tensor: torch.Tensor) -> int | None:
+        """How the kernels read this entry's tensor where it lies, if they can."""
+        dtype, own = self.image.entries[index].dtype, tensor.dtype
+        if not is_plain(tensor, own, self.device.where) or (self.image.sizes[index] | tensor.data_ptr()) % 16:
+            return None
+        if own == dtype:
+            return AS_IS
+        return _CASTS[own, dtype] if dtype == self._to and (own, dtype) in _CASTS and self._can_cast(dtype) else None
+
+    def kernels_for(self, stage_first: int) -> Kernels:
+        """For blocks that are read from a stage of the image's bytes, or with a negative `stage_first`, in place."""
+        return self.casting if stage_first < 0 and self._casts else self.plain
+
+    def point_at(self, addresses: list[int], sources: list[int]) -> None:
+        """Where and how each entry is read by a launch that has no stage."""
+        self._casts = any(sources)
         exponents = [exponent_bits(entry.dtype) for entry in self.image.entries]
-        rows = list(zip(addresses, self.image.starts, self.image.sizes, exponents, repeat(0), strict=False))
+        rows = list(zip(addresses, self.image.starts, self.image.sizes, exponents, sources, repeat(0), strict=False))
         self.entries = self.device.table(np.array(rows, dtype=np.uint64))
 
     def send_dense(
         self, blocks: range, stage: torch.Tensor, stage_first: int, snapshot: torch.Tensor | None, sink: Sink
     ) -> None:
         """Ship these blocks whole, and copy them to `snapshot`, which starts with the first."""
+        _, gather, to = self.kernels_for(stage_first)
         for first in blocks[::SLOT_BLOCKS]:
             count, slot = min(SLOT_BLOCKS, blocks.stop - first), sink.acquire()
             kept = self.nothing if snapshot is None else snapshot[(first - blocks.start) * BLOCK :]
             source = self.entries, self.owners, stage, stage_first
-            self._gather(count, *source, kept, self.totals.sums, sink.buffers[slot], first, int(snapshot is not None))
+            keep = int(snapshot is not None)
+            gather(count, *source, kept, self.totals.sums, sink.buffers[slot], first, keep, AS_IS, to)
             sink.ship(Frame(slot, "dense", first, count, count * BLOCK), self.device.record_event())
 
     def clear_flags(self) -> None:
