@@ -123,7 +123,7 @@ def test_an_fp8_layer_that_is_repacked_is_reloaded_when_it_changes(room, tiny, s
     job = start(tiny["qwen"], quantization="fp8")
     job.sync(), job.sync()  # the first of codes, and the first since the sender knows what is loaded
     processed.clear()
-    report = job.sync("0.self_attn.v_proj.weight", "mlp", "lm_head")
+    report = job.sync("0.self_attn.v_proj.weight", "norm", "lm_head")
     whole = sum(job.weights[name].nbytes for name in report.fallback)
     assert (report.mode, report.wire_bytes > whole) == ("delta", room == "0")
     assert report.fallback.keys() == {name for name in job.weights if name.split(".")[-2][:2] in ("q_", "k_", "v_")}

@@ -65,9 +65,13 @@ def _ours(worker: Any) -> Any:
 @_intercept(LOADED, "load_model")
 def _load_model(worker: Any, *args: Any, **kwargs: Any) -> Any:
     from crosscard.model.copies import Copies
+    from crosscard.sync.codec import kernel_fault
+    from crosscard.sync.device import Device
 
     result = worker.load_model(*args, **kwargs)
     Copies.of(worker.get_model())
+    if (device := Device(worker.model_runner.device)).is_card:
+        kernel_fault(device.where, "receiver")  # compile them now, and not in the first sync
     return result
 
 
