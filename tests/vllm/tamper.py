@@ -20,4 +20,7 @@ class Tamper(WorkerExtension):
 
     def replace(self, name):
         parameter = self.get_model().get_parameter(name)
-        parameter.data = torch.zeros_like(parameter.data)
+        parameter.data = parameter.data.clone()
+
+    def overwrite(self, name):
+        self.get_model().get_parameter(name).data.zero_()

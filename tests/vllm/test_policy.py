@@ -100,23 +100,28 @@ def test_a_copied_weight_is_renewed_and_a_replaced_one_followed(server):
         server.rpc("replace", "model.layers.0.mlp.down_proj.weight")
         before = copy.deepcopy(model)
         model.model.norm.weight.data[::2] *= 2
+        model.model.layers[0].mlp.down_proj.weight.data[:16] *= 4
         assert sync.send(model).mode == "delta"
         assert sync.check(model) < CLOSE < sync.check(before) / 10
 
 
-def test_a_weight_that_is_replaced_while_a_version_is_staged_is_followed(server):
-    model = trainer(server)
+def test_a_weight_that_is_moved_while_a_delta_is_staged_is_followed_and_one_that_is_changed_voids_it(server):
+    model, name = trainer(server), "model.layers.0.mlp.down_proj.weight"
     weights = model.state_dict()
 
-    def stream():
+    def stream(call):
         yield from weights.items()
         time.sleep(0.5)  # in which the idle engine looks at its model, ahead of the pause
-        server.rpc("replace", "model.layers.0.mlp.down_proj.weight")
+        server.rpc(call, name)
 
     with connect(server, checksum=False) as sync:
         sync.send(model)
-        weights["model.layers.0.mlp.down_proj.weight"][0] *= 2
-        assert sync.send(stream(), manifest_of(weights)).mode == "delta"
+        weights[name][:16] *= 4
+        assert sync.send(stream("replace"), manifest_of(weights)).mode == "delta"
+        assert sync.check(model) < CLOSE
+        with pytest.raises(CrosscardError, match="Another caller has changed"):
+            sync.send(stream("overwrite"), manifest_of(weights))
+        assert sync.send(model).mode == "dense"
         assert sync.check(model) < CLOSE
 
 

@@ -105,6 +105,10 @@ class Worker:
     def lose_version(self) -> None:
         """Something else writes or discards the weights, so the next version must be whole."""
         self._changed = True
+        if self._receiver is not None:  # which may be staging a delta
+            self._receiver.interrupt(
+                UsageError("Another caller has changed or discarded the server's weights. Sync again.")
+            )
         self.close()
 
     def close(self) -> None:

@@ -67,7 +67,7 @@ class Side(ABC):
     def close(self) -> None:
         """End any sync in progress, and let go of the peers, the address and the memory."""
         self._closed = True
-        self.interrupt(UsageError(f"The {self._name} was closed during a sync."))
+        self.interrupt(self._waiter.interruption or UsageError(f"The {self._name} was closed during a sync."))
         # A signal handler cannot wait for the call that it has interrupted, and a forked child owns nothing.
         running, thread = self._turn
         if (running.locked() and thread == threading.get_ident()) or self._pid != os.getpid():
