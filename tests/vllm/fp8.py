@@ -26,6 +26,7 @@ def stand_in(patch=setattr, process=lambda layer: None):
         process_weights_after_loading=process, apply_weights=_multiply, input_quant_key=lambda: None
     )
     patch(_custom_ops, "scaled_fp8_quant", quantise)
+    patch(torch.accelerator, "empty_cache", lambda: None)  # which 0.36 calls after it quantises
     for name in "fp8", "online.fp8":
         module = importlib.import_module(f"vllm.model_executor.layers.quantization.{name}")
         patch(module, "init_fp8_linear_kernel", lambda **_: kernel)
