@@ -27,6 +27,7 @@ ROWS = {row.key: row for row in SUITES["grpo"].rows(TASK, False)}
 
 @pytest.mark.vllm
 @pytest.mark.timeout(900)
+@pytest.mark.wide
 def test_real_steps_run_in_turn_and_at_once():
     line = [sys.executable, "-m", "crosscard", "bench", "--grpo", "--device", "cpu", "--size", "0.001"]
     line += ["--repeats", "2", "--only", "in-turn-1:3,overlapped-1:3", "--server-flags=--enforce-eager", "--json"]

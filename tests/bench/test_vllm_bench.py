@@ -18,6 +18,7 @@ from tests.vllm import serving
 
 @pytest.mark.vllm
 @pytest.mark.timeout(900)
+@pytest.mark.wide
 def test_the_whole_sync_is_timed_through_a_real_server(capsys):
     command = [sys.executable, "-m", "crosscard", "bench", "--vllm", "--device", "cpu", "--size", "0.004", "--json"]
     command += ["--repeats", "1", "--only", "gloo,auto-1,async-1,continue-1", "--server-flags=--enforce-eager"]

@@ -61,6 +61,7 @@ def test_weights_move_and_stay_equal_in_two_processes(tiny_model):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
+@pytest.mark.wide
 def test_real_model_learns():
     _, rows = demo()
     rewards = [float(row[1]) for row in rows]

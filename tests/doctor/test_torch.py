@@ -68,6 +68,7 @@ def test_a_fault_above_level_zero_and_a_hang_across_masks(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.wide
 def test_with_peers_visible_only_the_broadcast_is_wrong():
     result = examine(Host(PAIR, "xccl-corrupt").env(PYTHONPATH=XPU_TORCH), sys.executable, print)
     assert [found.id for found in result.findings if found.id != "ccl-ipc-exchange"] == ["collective-failed"]

@@ -32,7 +32,7 @@ def test_wheel_is_pure_and_holds_the_whole_package(wheel):
     assert any(name.endswith(".dist-info/licenses/LICENSE") for name in names)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git_url"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git_url", marks=pytest.mark.wide)])
 def test_demo_and_doctor_run_outside_the_checkout(source, request, environment, tiny_model):
     environment.borrow_packages()
     environment.install(request.getfixturevalue(source))

@@ -308,6 +308,7 @@ def run(server, *arguments):
     assert ended.returncode == 0, ended.stderr[-6000:]
 
 
+@pytest.mark.wide
 def test_a_sharded_model(server):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
     run(server, *torchrun, "--master-port", str(serving.free_port()), "-m", "tests.lora.sharded", server.model)

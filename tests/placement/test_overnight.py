@@ -19,6 +19,7 @@ pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1200)]
 KILLS = int(os.environ.get("CROSSCARD_TEST_KILLS", "1"))
 
 
+@pytest.mark.wide
 def test_it_outlasts_a_killed_server_and_resumes_after_a_preemption(start, tmp_path):
     model, out = models.save_tiny("qwen", tmp_path / "model", tokenizer=True), tmp_path / "out"
     server = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, "--port", str(free_port())]

@@ -55,6 +55,7 @@ with crosscard.SGLangSync() as sync:
 """
 
 
+@pytest.mark.wide
 def test_a_server_that_dies_after_a_sync_is_started_again(tmp_path):
     model, sglang = models.save_tiny("moe", tmp_path / "model", words=True), Path(sys.executable).with_name("sglang")
     server = shlex.join([str(sglang), "serve", model, *FLAGS, "--port", str(free_port())])

@@ -52,6 +52,7 @@ def test_a_sample_of_kills_and_freezes():
 
 
 @pytest.mark.slow
+@pytest.mark.wide
 def test_more_kills_and_freezes():
     summary = benchmark("faults", "--faults=30", "--seed=8")
     assert (summary["faults"], summary["problems"]) == (30, [])

@@ -17,6 +17,7 @@ pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 TINY = (*BACKEND, *PROBE, "--dtype", "bfloat16", "--skip-tokenizer-init")
 
 
+@pytest.mark.wide
 def test_data_parallel_engines(tmp_path):
     path = models.save_tiny("tied", tmp_path / "tied")
     flags = (*TINY, "--data-parallel-size", "2", "--api-server-count", "1")
@@ -27,6 +28,7 @@ def test_data_parallel_engines(tmp_path):
         assert len(sync.send(model).paths) == 2
 
 
+@pytest.mark.wide
 def test_packed_experts_at_a_tcp_address(tmp_path):
     path = models.save_tiny("moe", tmp_path / "moe")
     address, token = f"tcp://127.0.0.1:{free_port()}", "a-token-for-this-test-alone"

@@ -11,6 +11,7 @@ from tests.vllm.serving import BACKEND, Served
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 
 
+@pytest.mark.wide
 def test_deltas_of_codes_equal_a_fresh_load(tmp_path):
     path, trained = models.save_tiny("qwen", tmp_path / "model", num_key_value_heads=1), tmp_path / "trained"
     flags = *BACKEND, *fp8.FLAGS, "--dtype", "float16", "--skip-tokenizer-init", "--tensor-parallel-size", "2"

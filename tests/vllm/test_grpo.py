@@ -75,6 +75,7 @@ def test_the_quick_start_runs_200_steps_with_no_alarm_and_moves_the_server_as_th
     assert found["correlation"] > (0.5 if "4bit" in options else 0.9)  # which rests on another base
 
 
+@pytest.mark.wide
 def test_the_server_samples_from_the_trainers_policy_and_would_not_without_the_sync(tmp_path):
     flags = ["--dtype", "float32", "--max-model-len", "256", "--enforce-eager"]
     synced, unsynced = run_grpo(tmp_path, models.SMOL, 3, flags, ["--device", "cpu"])

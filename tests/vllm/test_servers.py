@@ -252,6 +252,7 @@ def test_a_server_that_does_not_use_the_plugin_is_unchanged_and_refused(path, fo
         assert server.logprobs(TOKENS).allclose(models.logprobs(models.load(path), TOKENS), atol=1e-3)
 
 
+@pytest.mark.wide
 def test_a_server_without_its_plugin_is_refused(path, folder):
     flags = ("--worker-extension-cls", "tests.vllm.probe.ProbedExtension", "--skip-tokenizer-init")
     with Served(path, folder, *flags, VLLM_PLUGINS="") as server:

@@ -256,6 +256,7 @@ def start_trainer(server, *arguments, stage_mb):
     return trainer
 
 
+@pytest.mark.wide
 def test_trainers_are_killed_and_frozen_and_the_next_one_carries_on(server, saved, outputs):
     seeded = random.Random(6)
     faults = [(("dense", "delta")[n % 2], ("kill", "timed kill")[n // 2 % 2]) for n in range(FAULTS)]
@@ -321,6 +322,7 @@ def server_faults(count, seed):
 
 
 @pytest.mark.parametrize(("delta", "part", "share"), server_faults(FAULTS // 2, seed=7))
+@pytest.mark.wide
 def test_a_frozen_server_fails_the_sync_at_its_deadline(server, saved, outputs, delta, part, share):
     victim = server.process(part)
     options = {"address": server.address, "delta": delta, "timeout": SHORT_TIMEOUT}

@@ -78,6 +78,7 @@ def test_online_dpo_sends_each_block_as_one_version(server, tmp_path):
     assert server.get("/weight_info") == {"weight_version": "4"}  # after the last step
 
 
+@pytest.mark.wide
 def test_async_grpo_that_ends_between_two_syncs(server, tmp_path):
     train(server, tmp_path, "async_grpo", "--without-vllm", synced=2)
 
