@@ -1,5 +1,7 @@
 # mypy: ignore-errors
 # Triton compiles these signatures itself, and takes no annotation but `tl.constexpr`.
+# ruff: noqa: SIM300
+# In older Tritons, a dtype on the left of `==` never equals a constant.
 """Triton kernels for CUDA and XPU. Each program handles one block of the image; `frames` gives the formats."""
 
 import triton
@@ -60,17 +62,17 @@ def _read_source(entry, stage, stage_first, source, block, lane, TO: tl.constexp
     quads = (tl.minimum(tl.load(entry + 2) - offset, BLOCK).to(tl.int32) + 15) // 16
     staged = (block - stage_first).to(tl.int64) * BLOCK
     address = tl.where(stage_first < 0, tl.load(entry) + offset, stage.to(tl.int64) + staged)
-    inside = lane < quads * 4
-    if tl.uint16 == TO:
-        new = tl.load(_lanes_at(address) + lane, mask=inside, other=0)
+    if TO == tl.uint16:
+        new = tl.load(_lanes_at(address) + lane, mask=lane < quads * 4, other=0)
     else:
         source = tl.where(stage_first < 0, tl.load(entry + 4).to(tl.int32), source)
         address += tl.where(source == FLOAT32, tl.where(stage_first < 0, offset, staged), 0)  # twice as far in
         if source == FLOAT32:
-            pairs = tl.load(tl.multiple_of(address.to(tl.pointer_type(tl.uint64)), 16) + lane, mask=inside, other=0)
+            wide = tl.multiple_of(address.to(tl.pointer_type(tl.uint64)), 16)
+            pairs = tl.load(wide + lane, mask=lane < quads * 4, other=0)
             new = narrowed(pairs.to(tl.uint32), TO) | (narrowed((pairs >> 32).to(tl.uint32), TO) << 16)
         else:
-            new = tl.load(_lanes_at(address) + lane, mask=inside, other=0)
+            new = tl.load(_lanes_at(address) + lane, mask=lane < quads * 4, other=0)
             if source == BFLOAT16:
                 new = narrowed(new << 16, TO) | (narrowed(new >> 16 << 16, TO) << 16)
     return address, source, new
@@ -80,7 +82,7 @@ def _read_source(entry, stage, stage_first, source, block, lane, TO: tl.constexp
 def _read_words(address, source, word, live, TO: tl.constexpr):
     """Some of the words of the block that `_read_source` found."""
     words = address.to(tl.pointer_type(tl.uint16))
-    if tl.uint16 == TO:
+    if TO == tl.uint16:
         return tl.load(words + word, mask=live, other=0)
     else:
         wide = (source == FLOAT32).to(tl.int32)

@@ -54,7 +54,7 @@ CUDA = Settings(
 XE2 = Settings(gather=4, encode=8, casting=8, linear=4, strided=16, wide=32, changes=1, wide_changes=1)
 """Battlemage and Ponte Vecchio, whose registers hold 64 bytes."""
 ALCHEMIST = Settings(
-    gather=8, encode=16, casting=16, linear=8, strided=32, wide=32, changes=2, wide_changes=4, wide_registers=True
+    gather=8, encode=16, casting=32, linear=8, strided=32, wide=32, changes=2, wide_changes=4, wide_registers=True
 )
 """The Arc A series and the integrated GPUs of its time, whose registers hold 32."""
 
@@ -66,7 +66,9 @@ def settings_for(where: torch.device) -> Settings:
     # The narrowest sub-group is one register of 32-bit values. Unlike a name or an id, that holds for later cards too.
     settings = ALCHEMIST if min(card.sub_group_sizes) == 8 else XE2
     most = card.max_work_group_size // _WARP  # 16 on some integrated GPUs
-    return settings._replace(strided=min(settings.strided, most), wide=min(settings.wide, most))
+    return settings._replace(
+        casting=min(settings.casting, most), strided=min(settings.strided, most), wide=min(settings.wide, most)
+    )
 
 
 class Launcher:
