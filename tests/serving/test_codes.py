@@ -314,10 +314,10 @@ def test_the_others_go_on_without_the_only_server_that_makes_the_tables(connect)
 
 
 @pytest.mark.parametrize("bad", [torch.nan, -torch.inf, 3.4e38])
-def test_a_value_that_is_not_finite_is_refused_by_name_before_any_write(connect, bad):
-    sync, weights = connect("one"), weights_of()
+def test_a_value_that_is_not_finite_is_refused_by_name_before_any_write(connect, device, bad):
+    sync, weights = connect("one"), weights_of(device=device)
     sync.send(weights), sync.send(weights)
-    spoilt = weights | {"k": weights["k"].index_fill(0, torch.tensor(3), bad)}
+    spoilt = weights | {"k": weights["k"].index_fill(0, torch.tensor(3, device=device), bad)}
     with pytest.raises(UsageError, match="'k' holds a NaN") as refusal:
         sync.send(spoilt)
     assert not refusal.value.weights_touched

@@ -110,6 +110,14 @@ def test_an_fp8_model_takes_deltas_of_its_codes(process, tiny, start, monkeypatc
     assert_all_routed(job)
 
 
+def test_tensors_that_are_fused_in_the_checkpoint_take_codes_too(start, tmp_path, monkeypatch):
+    fp8.stand_in(monkeypatch.setattr)
+    job = start(architectures.save("phi3", tmp_path), quantization="fp8")
+    report = job.sync("")
+    assert (report.verified, report.fallback) == ("weights", {})
+    job.assert_as_freshly_loaded()
+
+
 @pytest.mark.parametrize("room", ["1024", "0"], ids=["with a mirror", "with no room for one"])
 def test_an_fp8_layer_that_is_repacked_is_reloaded_when_it_changes(room, tiny, start, monkeypatch):  # noqa: F811
     def repack(layer):

@@ -34,7 +34,7 @@ def candidate(fit: Fit, live: Mapping[str, torch.Tensor], quantiser: Quantiser) 
     copies: dict[str, list[Copy]] = defaultdict(list)
     for copy in dict.fromkeys(fit.trace.copies):
         copies[copy.parameter].append(copy)
-    uses = Counter(copy.name for own in copies.values() for copy in own)
+    uses = Counter(name for own in copies.values() for name in {copy.name for copy in own})
     tied = {name for spec in fit.specs if spec.tied_to for name in (spec.name, spec.tied_to)}
     shared = {name for name, count in uses.items() if count > 1} | tied | fit.trace.transformed
     found: dict[torch.dtype, list[CodedLayer]] = defaultdict(list)

@@ -120,8 +120,8 @@ class Planner:
 
     def _codes(self, sample: Sample) -> Iterable[tuple[str, torch.Tensor]]:
         assert self._coding is not None and self._quantiser is not None
-        tensors = ((piece.name, sample[piece.name]) for layer in self._coding.layers for piece in layer.pieces)
-        return coded(tensors, self._coding, self._quantiser, self._device)
+        names = {piece.name: None for layer in self._coding.layers for piece in layer.pieces}
+        return coded(((name, sample[name]) for name in names), self._coding, self._quantiser, self._device)
 
     def _drop(self, groups: Sequence[LayerGroup]) -> None:
         names = {name for group in groups for name in group.names}

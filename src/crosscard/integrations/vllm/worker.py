@@ -129,7 +129,7 @@ class VLLMWorker(Worker):
         """From 0.35, an update makes room for a reload, and empties torch's cache after it. Routes need no room."""
         runner, split = vars(self._worker.model_runner), self.target.split()
         hidden = {"extensible_kv_cache": runner["extensible_kv_cache"]} if "extensible_kv_cache" in runner else {}
-        if split is not None and not split.groups:
+        if split and not split.groups and (not split.coding or (self._receiver and self._receiver.takes_codes)):
             runner.update(dict.fromkeys(hidden))
         try:
             yield

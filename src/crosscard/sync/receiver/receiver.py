@@ -66,6 +66,12 @@ class Receiver(Side):
         self._target = weights if isinstance(weights, Target) else HeldTarget(weights)
         self._connection: _Connection | None = None
 
+    @property
+    def takes_codes(self) -> bool:
+        """Whether the sender has agreed to the target's coding."""
+        subscriber = self._connection.subscriber if self._connection else None
+        return subscriber is not None and subscriber.coding is not None
+
     def receive(self) -> Report:
         """Wait for the next version, and return once the weights hold it. Leave them alone until then."""
         return self._call(lambda: self._receive(*self._connect()))

@@ -69,8 +69,9 @@ class VLLMAdapterTarget(AdapterTarget):
         return own if not self.mends_base else None if of_base is None else [*of_base, *own]
 
     def split(self) -> Split | None:
+        """A base that is sent once is not worth asking for as codes, so one that has a coding is loaded."""
         split = self._base.split()
-        return split and Split([*split.routes, *self._slot.contents()], split.groups)
+        return Split([*split.routes, *self._slot.contents()], split.groups) if split and not split.coding else None
 
     def load_groups(self, tensors: Mapping[str, torch.Tensor]) -> None:
         self._base.load_groups(tensors)
