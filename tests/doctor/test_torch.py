@@ -50,6 +50,7 @@ def test_vllms_own_reading_is_zero_under_a_mask_alone(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.wide
 def test_a_fault_above_level_zero_and_a_hang_across_masks(monkeypatch):
     # Each remedy costs an import of torch, and test_verdicts.py sees that all are tried.
     monkeypatch.setattr(remedies, "OFTEN_SUGGESTED", ())

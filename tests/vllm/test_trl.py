@@ -64,6 +64,7 @@ def test_grpo_on_two_ranks_with_no_vllm_beside_them(server, tmp_path):
     assert_on_policy(train(server, tmp_path, "grpo", "--without-vllm", ranks=2))
 
 
+@pytest.mark.wide
 def test_grpo_with_lora_after_other_trainers_in_the_same_process(server, tmp_path):
     assert_on_policy(train(server, tmp_path, "sweep"))
 
@@ -105,6 +106,7 @@ def test_a_sharded_model_through_the_client_alone(server, tmp_path):
     run(server, tmp_path, "fsdp", "--without-vllm", ranks=2)
 
 
+@pytest.mark.wide
 def test_the_example_of_a_loop_of_ones_own_keeps_to_its_bound(server, tmp_path):
     command = [sys.executable, serving.ROOT / "examples/own_loop.py", "--model", server.model, "--output", tmp_path]
     command += ["--steps", "8", "--max-lag", "1", "--learning-rate", "1e-3"]
