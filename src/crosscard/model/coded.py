@@ -31,9 +31,7 @@ class Quantiser(Protocol):
 
 def candidate(fit: Fit, live: Mapping[str, torch.Tensor], quantiser: Quantiser) -> Coding | None:
     """Every layer that looks as if a coding would fit it. Only a proof can tell."""
-    copies: dict[str, list[Copy]] = defaultdict(list)
-    for copy in dict.fromkeys(fit.trace.copies):
-        copies[copy.parameter].append(copy)
+    copies = fit.trace.copies_by_parameter()
     uses = Counter(name for own in copies.values() for name in {copy.name for copy in own})
     tied = {name for spec in fit.specs if spec.tied_to for name in (spec.name, spec.tied_to)}
     shared = {name for name, count in uses.items() if count > 1} | tied | fit.trace.transformed

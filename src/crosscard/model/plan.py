@@ -2,7 +2,6 @@
 
 import logging
 import zlib
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -60,15 +59,13 @@ class Planner:
         load: Load,
         load_layers: LoadLayers | None,
         least: Callable[[int], int],
-        quantiser: Quantiser | None = None,
+        quantiser: Quantiser | None,
     ) -> None:
         self._model, self._device, self._fit, self._server = model, device, fit, server
         self._load, self._load_layers, self._least = load, load_layers, least
         self._layers = Layers(model, fit)
-        self._copies: dict[str, list[Copy]] = defaultdict(list)
+        self._copies = fit.trace.copies_by_parameter()
         """For each parameter that may yet be routed."""
-        for copy in dict.fromkeys(fit.trace.copies):
-            self._copies[copy.parameter].append(copy)
         self._quantiser = quantiser
         self._coding = candidate(fit, live_tensors(model), quantiser) if quantiser else None
         """The layers that may yet take codes."""

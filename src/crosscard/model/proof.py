@@ -84,8 +84,8 @@ def disprove(
     specs: Sequence[TensorSpec],
     routes: Sequence[Route],
     load: Load,
-    server: str = "the server",
-    derive: Derive = lambda _: (),
+    server: str,
+    derive: Derive,
 ) -> str | None:
     """Why writing through `routes` is not the same as `load`, or None where it is. Overwrites the weights."""
     firsts: dict[int, str] = {}

@@ -62,6 +62,13 @@ class Trace:
     quantised: dict[str, str] = field(default_factory=dict)
     """Whole weights, each with its layer, which is from a quantised checkpoint and cannot take them."""
 
+    def copies_by_parameter(self) -> dict[str, list[Copy]]:
+        """Each copy once, however often the loader makes it."""
+        copies: dict[str, list[Copy]] = {}
+        for copy in dict.fromkeys(self.copies):
+            copies.setdefault(copy.parameter, []).append(copy)
+        return copies
+
     def quantised_layers(self) -> dict[str, list[str]]:
         """The layers that are from a quantised checkpoint, each with its packed parameters."""
         layers: dict[str, list[str]] = {}

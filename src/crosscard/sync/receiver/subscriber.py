@@ -42,7 +42,7 @@ class Subscriber:
         manifest: Sequence[TensorSpec],
         dtypes: Mapping[str, torch.dtype],
         entries: Sequence[TensorSpec],
-        coding: Coding | None = None,
+        coding: Coding | None,
     ) -> None:
         self._target, self._device, self.coding = target, device, coding
         self._has_coding = False

@@ -50,9 +50,7 @@ class Captured(NamedTuple):
 class Publisher:
     """The sender's half of each version, from `Begin` to the verdict. It lasts as long as the image does."""
 
-    def __init__(
-        self, image: Image, outlet: Outlet, delta: Delta, checksum: bool, codings: tuple[Coding, ...] = ()
-    ) -> None:
+    def __init__(self, image: Image, outlet: Outlet, delta: Delta, checksum: bool, codings: tuple[Coding, ...]) -> None:
         self.codings, self.codes = codings, Codes(codings, outlet) if codings else None
         self.image, self._outlet, self._delta, self._checksum = image, outlet, delta, checksum
         self._encoder = make_encoder(image, outlet.device)
