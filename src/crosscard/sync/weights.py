@@ -11,6 +11,7 @@ import torch
 
 from crosscard.errors import UsageError
 from crosscard.sync.format.manifest import TensorSpec, check_count, parse_manifest, some
+from crosscard.sync.modules import state_of
 
 Held = torch.nn.Module | Mapping[str, torch.Tensor]
 _READERS: tuple[Callable[[torch.Tensor], Any], ...] = (
@@ -39,9 +40,7 @@ def memory_of(tensor: torch.Tensor) -> int:
 
 
 def tensors_of(weights: Held) -> Mapping[str, torch.Tensor]:
-    if isinstance(weights, torch.nn.Module):
-        return {name: value for name, value in weights.state_dict(keep_vars=True).items() if torch.is_tensor(value)}
-    return weights
+    return state_of(weights) if isinstance(weights, torch.nn.Module) else weights
 
 
 def manifest_of(weights: Held) -> list[TensorSpec]:

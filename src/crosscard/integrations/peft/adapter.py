@@ -11,6 +11,7 @@ import torch
 from crosscard.integrations.peft.base import Base, Quantised
 from crosscard.integrations.peft.copies import AdapterCopy
 from crosscard.policy.adapter import A, AdapterTensors, B
+from crosscard.sync.modules import kinds_in
 from crosscard.sync.weights import is_sharded
 from crosscard.trainer.scoring import language_model
 
@@ -35,7 +36,7 @@ def has_adapters(model: torch.nn.Module) -> bool:
         return False
     from peft.tuners.tuners_utils import BaseTunerLayer
 
-    return any(issubclass(kind, BaseTunerLayer) for kind in set(map(type, model.modules())))
+    return any(issubclass(kind, BaseTunerLayer) for kind in kinds_in(model))
 
 
 class Adapter:
