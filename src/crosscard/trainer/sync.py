@@ -296,7 +296,9 @@ class Sync(ABC, Generic[S]):
         fleet.muster(0)
         return self._track_for(fleet.present, specs, device)
 
-    def _track_for(self, members: Sequence[Member[S]], specs: Sequence[TensorSpec], device: torch.device) -> Track:
+    def _track_for(
+        self, members: Sequence[Member[S]], specs: Sequence[TensorSpec], device: torch.device, resending: bool = False
+    ) -> Track:
         fleet, track = self._fleet, self._track
         assert fleet.listener is not None
         if track is None or (track.adapter, track.listener) != (self.policy.adapter, fleet.listener):
@@ -304,7 +306,7 @@ class Sync(ABC, Generic[S]):
             track = self._track = Track(self.policy.adapter, fleet.listener, fleet.admits, **self._options)
         # A healthy server must outlast the trainer's wait for a frozen one.
         patience = self._timeout if fleet.minimum is None else min(3 * self._timeout, MAX_TIMEOUT)
-        track.connect(members, specs, device, patience, self.policy.connect)
+        track.connect(members, specs, device, patience, self.policy.connect, resending)
         return track
 
     def _next(self, asked: int | None) -> Version:
@@ -384,10 +386,8 @@ class Sync(ABC, Generic[S]):
             (source := Source(adapter)).inspect(None, look_ahead=False)
             specs = source.survey.manifest if source.survey else specs
         try:
-            track.sender.resending = True
-            self._track_for(members, specs, track.device)
+            self._track_for(members, specs, track.device, resending=True)
         finally:
-            track.sender.resending = False
             track.given = track.given or specs  # so that a failure here does not cost the baseline
         call = Commit(version, self._pause or "wait", self._timeout)
         rollout = ServerRollout(members, call, lambda member, error: False, track.buffers)

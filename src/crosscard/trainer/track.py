@@ -53,12 +53,18 @@ class Track:
         self._derived: tuple[object, Any] = (None, {})
 
     def connect(
-        self, members: Sequence[Member[Any]], given: Sequence[TensorSpec], device: torch.device, wait: float, vet: Vet
+        self,
+        members: Sequence[Member[Any]],
+        given: Sequence[TensorSpec],
+        device: torch.device,
+        wait: float,
+        vet: Vet,
+        resending: bool,
     ) -> None:
         """Have the workers of `members` connected, and each check a manifest that it has not seen."""
         connected, known = self.sender.replicas, given is self.given or given == self.given
         workers = {member.replica: member.server.status.workers for member in members}
-        if known and connected == workers and not self.sender.offer_is_due:
+        if known and connected == workers and not self.sender.offer_is_due(resending):
             return
         for replica, count in connected.items():
             if count != workers.get(str(replica)):
@@ -66,7 +72,7 @@ class Track:
         self.sender.receivers, self.device = sum(workers.values()), device
         # The servers that are connected keep their deltas only if the manifest stays as it is.
         offered, self.given = self.manifest if known else list(given), ()
-        served = self._prepare(members, offered, wait)
+        served = self._prepare(members, offered, wait, resending)
         vet(served)
         spare = frozenset.intersection(*(frozenset(each.spare) for each in served.values()))
         self._spare = spare | self._spare if known else spare
@@ -75,7 +81,7 @@ class Track:
         self._apart = ties.undeclared(sorted({pair for each in served.values() for pair in each.ties}), self.manifest)
         self._derived = (None, {})
         if self.manifest != offered:
-            self._prepare(members, self.manifest, wait)
+            self._prepare(members, self.manifest, wait, resending)
         self.given = given
 
     def narrow(self, source: Source) -> Source:
@@ -102,12 +108,12 @@ class Track:
         return source
 
     def _prepare(
-        self, members: Sequence[Member[Any]], manifest: list[TensorSpec], wait: float
+        self, members: Sequence[Member[Any]], manifest: list[TensorSpec], wait: float, resending: bool
     ) -> dict[Member[Any], ServedModel]:
         if not members:
             raise UsageError("No server is connected. Sync again.")
         for member in members:
             member.begin(Prepare(member.replica, wait, self.adapter))
         with self.sender.watching(lambda: [member.poll() for member in members]):
-            self.sender.prepare(manifest, self.device)
+            self.sender.prepare(manifest, self.device, resending=resending)
         return {member: member.finish("describe its model").model or ServedModel() for member in members}

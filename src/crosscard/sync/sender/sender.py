@@ -61,8 +61,6 @@ class Sender(Side):
         if isinstance(receivers, bool) or not isinstance(receivers, int) or receivers < 1:
             raise UsageError(f"receivers is {receivers!r}. Give a whole number, 1 or more.")
         self.receivers = receivers
-        self.resending = False
-        """For an integration to set while it prepares for `resend`, which needs the image to stay as it is."""
         self._transport = None if transport == "auto" else transport
         self._delta, self._checksum = delta, checksum
         self._report: Report | None = None
@@ -92,11 +90,10 @@ class Sender(Side):
         linked = list(self._peers.linked) if self._peers else []
         return Counter(replica_of(peer) for peer in linked if peer.dtypes is not None and not peer.channel.hung_up())
 
-    @property
-    def offer_is_due(self) -> bool:
+    def offer_is_due(self, resending: bool = False) -> bool:
         """Whether a receiver has yet to see the manifest, or would answer it otherwise now."""
         linked = self._peers.linked if self._peers else []
-        return any(peer.dtypes is None or (peer.has_coding and not self.resending) for peer in linked)
+        return any(peer.dtypes is None or (peer.has_coding and not resending) for peer in linked)
 
     def send(self, weights: Weights, manifest: Manifest | None = None, *, version: int | None = None) -> Report:
         """Return once every receiver holds `weights`. Leave them unchanged until then.
@@ -137,14 +134,17 @@ class Sender(Side):
         finally:
             super().close()
 
-    def prepare(self, manifest: Manifest, device: torch.device | str) -> None:
-        """Connect, and check `manifest` with every receiver, without writing. The weights will come from `device`."""
+    def prepare(self, manifest: Manifest, device: torch.device | str, *, resending: bool = False) -> None:
+        """Connect, and check `manifest` with every receiver, without writing. The weights will come from `device`.
+
+        With `resending`, the image stays as it is, which `resend` needs.
+        """
 
         def prepare() -> None:
             specs = self._parse(manifest)
             outlet = self._open(torch.device(device))
             with self._use(outlet.device):
-                self._agree(self._admit(outlet), outlet, specs, offer_again=True)
+                self._agree(self._admit(outlet), outlet, specs, offer_again=True, resending=resending)
 
         self._settle()
         self._call(prepare)
@@ -269,13 +269,20 @@ class Sender(Side):
         self._peers.admit(self.receivers, outlet)
         return self._peers
 
-    def _agree(self, peers: Peers, outlet: Outlet, manifest: list[TensorSpec], offer_again: bool = False) -> Publisher:
+    def _agree(
+        self,
+        peers: Peers,
+        outlet: Outlet,
+        manifest: list[TensorSpec],
+        offer_again: bool = False,
+        resending: bool = False,
+    ) -> Publisher:
         if manifest is not self._offered and manifest != self._offered:
             for peer in peers.linked:  # each starts afresh, even where the image stays the same
                 peer.forget_version()
-        elif self._publisher and not (offer_again or self.offer_is_due):
+        elif self._publisher and not (offer_again or self.offer_is_due()):
             return self._publisher
-        entries, codings = peers.negotiate(manifest, self._publisher.codings if self._publisher else (), self.resending)
+        entries, codings = peers.negotiate(manifest, self._publisher.codings if self._publisher else (), resending)
         self._offered = manifest
         if self._publisher is None or self._publisher.image.entries != entries:
             self._publisher = None  # frees the old snapshot first
