@@ -20,6 +20,7 @@ from crosscard.integrations.vllm.client import VLLMSync
 from crosscard.protocol import MAX_TIMEOUT, PauseMode
 from crosscard.sync.format.manifest import TensorSpec
 from crosscard.sync.report import Report
+from crosscard.sync.sender.source import Weights
 from crosscard.trainer.addresses import server_urls
 
 logger = logging.getLogger("crosscard")
@@ -70,10 +71,8 @@ class ServerConnection:
             time.sleep(_LOOK_SECONDS / 4)
         return look()
 
-    def send(
-        self, weights: Iterable[tuple[str, torch.Tensor]] | torch.nn.Module, manifest: Sequence[Any] | None = None
-    ) -> Report:
-        """Send TRL's stream, or a PEFT model that this rank holds whole."""
+    def send(self, weights: Weights, manifest: Sequence[Any] | None = None) -> Report:
+        """Send TRL's stream, or the PEFT model or the parameters that this rank holds whole."""
         sync, trainer = self.sync, trainers.owner_of(self._client)
         stream = not isinstance(weights, torch.nn.Module)
         try:

@@ -1,4 +1,4 @@
-"""TRL's `VLLMGeneration`: a PEFT model is sent as it is, and a lost server is waited for on every rank."""
+"""TRL's `VLLMGeneration`: a whole model is read where it lies, and a lost server is waited for on every rank."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -18,15 +18,19 @@ LORA = Patch(
     "A PEFT model must be sent as it is, without TRL's merge, and every rank must wait for a server that restarts.",
     ALL_TRL,
     "report",
+    needs=("VLLMGeneration._iter_named_params",),
 )
 
 
 @LORA.wraps("VLLMGeneration.sync_weights")
 def _sync_weights(stream: Callable[[], None], generation: Any) -> None:
+    from accelerate.utils import is_peft_model
+
     def send_model() -> None:
         if generation.accelerator.is_main_process:
+            weights = generation.model if is_peft_model(generation.model) else dict(generation._iter_named_params())
             with retries.deferring(generation.vllm_client):
-                connection_of(generation.vllm_client).send(generation.model)
+                connection_of(generation.vllm_client).send(weights)
 
     if generation.mode != "server":
         return stream()
@@ -50,12 +54,12 @@ def _needs_stream(generation: Any) -> bool:
     from accelerate.utils import broadcast_object_list, is_peft_model
 
     model, accelerator = generation.model, generation.accelerator
-    if not is_peft_model(model):
-        return True
     zero_3 = getattr(accelerator.state.deepspeed_plugin, "zero_stage", None) == 3
     if zero_3 or getattr(accelerator.state, "fsdp_plugin", None) or is_sharded_model(model):
         return True
     if not getattr(model, "is_quantized", False):
         return False
+    if not is_peft_model(model):
+        return True
     alone = accelerator.is_main_process and connection_of(generation.vllm_client).sync.sends_adapter_of(model)
     return not broadcast_object_list([alone])[0]
