@@ -22,6 +22,7 @@ REPEATS = 25
 def start(folder, *more):
     with torch.device(torch.accelerator.current_accelerator()):
         path = models.save_tiny("qwen", folder / "model", **models.QWEN_1_5B, max_position_embeddings=1024)
+    torch.accelerator.empty_cache()
     flags = [*serving.BACKEND, "--enable-lora", "--max-lora-rank", "16", "--skip-tokenizer-init", *more]
     return serving.Served(path, folder, *flags, address=folder / "sync", on_card=True)
 

@@ -42,7 +42,7 @@ def test_no_variant_for_16_bit_weights_spills(built, target):
     variants = [each for each in built[target][1] if each.get("UNIT") != "1"]
     # One aligned run, and up to three dims with offsets of 32 bits and of 64.
     counts = Counter(each["kernel"] for each in variants)
-    casting = {"gather": 3, "encode": 3, "look_up": 6 if stack.WIDE else 4}
+    casting = {"gather": 5, "encode": 5, "look_up": 6 if stack.WIDE else 4}
     assert counts == casting | {"write_dense": 9, "measure": 9, "write_delta": 8, "add_products": 2}
     assert [each for each in variants if each["spill"]] == []
 

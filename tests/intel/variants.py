@@ -76,9 +76,9 @@ def main(target, folder, *flags):
         with mock.patch.object(writer, "_NARROW", 0):  # as if each region spanned more than 2 GiB
             sync(dtype, "writer")
     for to in torch.bfloat16, torch.float16:
-        assert trial.casts_agree(Device("cpu"), to)
+        assert trial.casts_agree(Device("cpu"), to) and trial.casts_agree(Device("cpu"), to, coded=True)
         for source in torch.float32, torch.bfloat16, *[torch.float16] * ("--all" in flags):
-            assert trial.look_up_agrees(Device("cpu"), source, to)
+            assert trial.look_up_agrees(Device("cpu"), to, source)
     # At rank 1 the order of addition cannot differ from that of torch's library, which depends on the processor.
     kind = recomputer._Kind(torch.device("cpu"), torch.Size((48, 256)), 1, torch.bfloat16, torch.bfloat16, ("", ""))
     assert recomputer.kernel_agrees(kind)

@@ -48,16 +48,15 @@ def candidate(fit: Fit, live: Mapping[str, torch.Tensor], quantiser: Quantiser) 
     return None
 
 
-def routes_of_coding(coding: Coding, live: Mapping[str, torch.Tensor]) -> list[Route]:
-    """For each layer, the route of its codes and then that of its scale."""
-    *entries, scales = coding.entries()
+def routes_of_coding(coding: Coding, live: Mapping[str, torch.Tensor]) -> list[list[Route]]:
+    """For each layer, the routes of its codes and that of its scale."""
+    entries, scales = coding.layout()
     routes = []
-    for number, (layer, entry) in enumerate(zip(coding.layers, entries, strict=True)):
-        codes = live[layer.name].data.as_strided(entry.shape, (1,)).view(torch.uint8)
-        routes += [
-            Route.whole(entry.name, codes),
-            Route(scales.name, number, (1,), live[layer.name + SCALE].data.view(1)),
-        ]
+    for number, (layer, own) in enumerate(zip(coding.layers, entries, strict=True)):
+        sizes = [piece.size for piece in layer.pieces]
+        parts = live[layer.name].data.as_strided((sum(sizes),), (1,)).view(torch.uint8).split(sizes)
+        scale = Route(scales.name, number, (1,), live[layer.name + SCALE].data.view(1))
+        routes.append([*(Route.whole(entry.name, part) for entry, part in zip(own, parts, strict=True)), scale])
     return routes
 
 

@@ -4,6 +4,7 @@ import logging
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -34,7 +35,7 @@ class Plan(NamedTuple):
     coding: Coding | None
 
     def routes(self, live: Mapping[str, torch.Tensor]) -> list[Route]:
-        return routes_of(self.copies, live) + (routes_of_coding(self.coding, live) if self.coding else [])
+        return [*routes_of(self.copies, live), *chain(*routes_of_coding(self.coding, live) if self.coding else ())]
 
 
 def routes_of(copies: Iterable[Copy], live: Mapping[str, torch.Tensor]) -> list[Route]:
@@ -192,11 +193,11 @@ class Planner:
             return coding.layers
         routes = routes_of_coding(coding, live)
         try:
-            wrong = set(sample.wrong(routes))
+            wrong = set(sample.wrong(chain(*routes)))
         except (AttributeError, ImportError, RuntimeError, TypeError) as error:  # a release with another kernel
             log.warning("crosscard cannot call %s's quantising kernel: %r", self._server, error)
             return coding.layers
-        return [layer for number, layer in enumerate(coding.layers) if wrong.intersection(routes[2 * number :][:2])]
+        return [layer for layer, own in zip(coding.layers, routes, strict=True) if wrong.intersection(own)]
 
     def _candidates(self, copies: list[Copy], held: torch.Tensor, sample: Sample) -> Iterator[list[Copy]]:
         parameter = copies[0].parameter

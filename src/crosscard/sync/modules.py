@@ -30,8 +30,8 @@ def state_of(model: Module) -> dict[str, torch.Tensor]:
 
 def _collect(module: Any, prefix: str, state: dict[str, torch.Tensor]) -> bool:
     """False if a hook or a method has a say in what is saved."""
-    own = module.__dict__
-    if not _saves_plainly(type(module)) or "state_dict" in own or "_save_to_state_dict" in own:
+    own, kind = module.__dict__, module.__class__
+    if not _saves_plainly(kind) or "state_dict" in own or "_save_to_state_dict" in own:
         return False
     if own["_state_dict_hooks"] or own["_state_dict_pre_hooks"]:
         return False

@@ -20,6 +20,7 @@ from crosscard.sync.codec.triton import pace, recomputer, stages, streamer, tabl
 from crosscard.sync.codec.triton import writer as fused_writer
 from crosscard.sync.codec.triton.encoder import FusedEncoder
 from crosscard.sync.codec.triton.writer import FusedWriter
+from crosscard.sync.codec.with_codes import LookUp
 from crosscard.sync.device import Device
 from crosscard.sync.format.image import Image
 from crosscard.sync.format.route import Route
@@ -27,6 +28,7 @@ from crosscard.sync.messages import Frame
 from crosscard.sync.sender import publisher
 from crosscard.sync.sender.peer import Peer
 from crosscard.sync.weights import manifest_of
+from tests.serving import test_codes
 from tests.sync.adapted import Adapted, words_that_differ
 from tests.sync.cases import change, random_weights
 from tests.sync.pairs import Pair, assert_same, noise, nudge
@@ -118,7 +120,15 @@ def test_the_trial_notices_a_wrong_cast_and_the_stage_takes_over(monkeypatch):
 @pytest.mark.parametrize("source", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("to", [torch.bfloat16, torch.float16])
 def test_codes_are_looked_up_as_torch_does(source, to):
-    assert trial.look_up_agrees(CPU, source, to)
+    assert trial.look_up_agrees(CPU, to, source)
+
+
+@pytest.mark.parametrize("to", [torch.bfloat16, torch.float16])
+def test_the_trial_notices_codes_from_a_wrong_table(to, monkeypatch):
+    assert trial.casts_agree(CPU, to, coded=True)
+    other, place = torch.zeros(1 << 16, dtype=torch.uint8), tables.Place
+    monkeypatch.setattr(tables, "Place", lambda *row: place(*row[:2], other.data_ptr() if row[2:] else 0))
+    assert not trial.casts_agree(CPU, to, coded=True)
 
 
 @pytest.mark.parametrize("fused", ["encoder", "writer"])
@@ -249,6 +259,29 @@ def fused_sender(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_recomputed_deltas(fused_sender, address, dtype):
     test_derived.test_deltas_are_exact_and_only_the_trained_tensor_has_a_snapshot(address, "cpu", dtype)
+
+
+@pytest.mark.parametrize(("own", "served"), [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float16)])
+def test_codes_of_tensors_that_stay_put_are_never_stored(fused_sender, address, own, served, monkeypatch):
+    made, codes = [], LookUp.codes
+    monkeypatch.setattr(LookUp, "codes", lambda self, tensor: made.append(id(tensor)) or codes(self, tensor))
+    model, weights = test_codes.Model(dtype=served), test_codes.weights_of(own)
+    with Pair(address, test_codes.target_of(model), delta=True) as pair:
+        pair.sync(weights), pair.sync(weights)
+        made.clear()
+        for peak in 0.0, -11.3, -11.3:
+            weights["q"] = weights["q"].clone() if peak else weights["q"]
+            weights["k"][31, 0] = peak
+            report = pair.sync(test_codes.step(weights))
+            model.assert_holds(weights)
+            assert (report.mode, report.repaired, made) == ("delta", (), [])
+        weights["k"] = test_codes.step(weights)["k"].T.contiguous().T
+        assert pair.sync(weights).repaired == () and made == [id(weights["k"])]
+    model.assert_holds(weights)
+
+
+def test_shards_of_codes(fused_sender, address):
+    test_codes.test_tensor_parallel_workers_learn_how_they_scale(address, by_shard=True)
 
 
 def test_the_choice_of_kernel_lasts_only_while_its_tensors_stay_put(fused_sender, address):

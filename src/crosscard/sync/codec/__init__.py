@@ -17,12 +17,12 @@ from crosscard.sync.format.image import Image
 log = logging.getLogger("crosscard")
 
 
-def _fault(trial_name: str, where: torch.device, *dtypes: torch.dtype) -> str | None:
+def _fault(trial_name: str, where: torch.device, *variant: object) -> str | None:
     """Compile some kernels and try them."""
     try:
         from crosscard.sync.codec.triton import trial
 
-        return None if getattr(trial, trial_name)(Device(where), *dtypes) else "they disagree with the reference"
+        return None if getattr(trial, trial_name)(Device(where), *variant) else "they disagree with the reference"
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Triton fails in many ways: not installed, no compiler, no headers
@@ -40,10 +40,12 @@ def kernel_fault(where: torch.device, side: Literal["sender", "receiver"]) -> st
 
 
 @cache
-def passes(trial_name: Literal["casts_agree", "look_up_agrees"], where: torch.device, *dtypes: torch.dtype) -> bool:
+def passes(
+    trial_name: Literal["casts_agree", "look_up_agrees"], where: torch.device, to: torch.dtype, variant: object
+) -> bool:
     """The same for a kernel that only saves time."""
-    if fault := _fault(trial_name, where, *dtypes):
-        log.warning("Syncs will be slower, as the kernels that cast to %s do not work (%s).", dtypes[-1], fault)
+    if fault := _fault(trial_name, where, to, variant):
+        log.warning("Syncs will be slower, as the kernels that cast to %s do not work (%s).", to, fault)
     return fault is None
 
 

@@ -9,15 +9,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from crosscard.sync.codec import passes
-from crosscard.sync.codec.tensor_bytes import FLOATS
+from crosscard.sync.codec.with_codes import LookUp, WithCodes
 from crosscard.sync.device import Device
-from crosscard.sync.flat import UNWRAPPED
 from crosscard.sync.format import finite
 from crosscard.sync.format.coding import TABLE, Coding, Piece
 from crosscard.sync.format.manifest import parse_dtype
 
-_STEP = 1 << 22
 _MAGNITUDE = 0x7FFF
 
 Named = Iterable[tuple[str, torch.Tensor]]
@@ -46,13 +43,21 @@ class _Table(NamedTuple):
 class _Layer:
     coding: Coding
     dtype: torch.dtype
-    entry: str
-    size: int
-    pieces: tuple[Piece, ...]
+    pieces: dict[str, Piece]
+    """By their entries."""
     names: frozenset[str]
     spans: tuple[Piece | str, ...]
     """What its peak is taken over: pieces, or whole tensors by name."""
     peak: int = -1
+
+
+class _Held(NamedTuple):
+    """It lasts until a tensor or a peak moves."""
+
+    places: object
+    peaks: list[int]
+    look_ups: dict[str, LookUp]
+    scales: dict[str, torch.Tensor]
 
 
 class Coder:
@@ -63,57 +68,71 @@ class Coder:
         self._scales: dict[str, list[_Layer]] = {}
         self._fed: dict[str, list[_Layer]] = defaultdict(list)
         for coding in codings:
-            *entries, scales = coding.entries()
+            entries, scales = coding.layout()
             self._scales[scales.name] = []
-            for (name, _, (size,), _), wanted in zip(entries, coding.layers, strict=True):
-                pieces, names = wanted.pieces, frozenset(piece.name for piece in wanted.pieces)
-                spans = pieces if coding.by_shard else tuple(names)
-                layer = _Layer(coding, parse_dtype(coding.dtype), name, size, pieces, names, spans)
+            for own, wanted in zip(entries, coding.layers, strict=True):
+                pieces = {entry.name: piece for entry, piece in zip(own, wanted.pieces, strict=True)}
+                names = frozenset(piece.name for piece in wanted.pieces)
+                spans = wanted.pieces if coding.by_shard else tuple(names)
+                layer = _Layer(coding, parse_dtype(coding.dtype), pieces, names, spans)
                 self._scales[scales.name].append(layer)
                 for source in names:
                     self._fed[source].append(layer)
         self._layers = [layer for layers in self._scales.values() for layer in layers]
         self._tables: dict[tuple[Coding, int], _Table] = {}
+        self._held: _Held | None = None
         self.sources = self._fed.keys()
-        self.entries = {*self._scales, *(layer.entry for layer in self._layers)}
+        self.entries = {*self._scales, *(entry for layer in self._layers for entry in layer.pieces)}
 
     def forget(self, coding: Coding) -> None:
         self._tables = {key: table for key, table in self._tables.items() if key[0] != coding}
+        self._held = None
 
-    def code(
-        self, tensors: Named, ask: Ask, held: Mapping[str, torch.Tensor] | None = None
-    ) -> Iterator[tuple[str, torch.Tensor]]:
-        """`tensors`, each followed by the layers that it completes, and then the scales.
+    def code_held(self, tensors: Mapping[str, torch.Tensor], places: object, ask: Ask) -> tuple[WithCodes, object]:
+        """For `Encoder.encode_resident`. All the peaks are found with one wait for the card."""
+        self._find_tables(self._layers, tensors, ask)
+        held, peaks = self._held, [layer.peak for layer in self._layers]
+        if held is None or held.places is not places or held.peaks != peaks:
+            look_ups = {entry: each for layer in self._layers for entry, each in self._look_ups(layer)}
+            held = self._held = _Held(places, peaks, look_ups, self._finish())
+        return WithCodes({**tensors, **held.scales}, held.look_ups), held
 
-        Tensors that are `held` stay put, so their peaks are found with one wait for the card, and none is copied.
-        """
-        if held:
-            self._find_tables(self._layers, held, ask)
+    def code(self, tensors: Named, ask: Ask) -> Iterator[tuple[str, torch.Tensor]]:
+        """`tensors`, each followed by the layers that it completes, and then the scales."""
         waiting: dict[str, torch.Tensor] = {}
         done: set[_Layer] = set()
         for name, tensor in tensors:
             yield name, tensor
             if name in self._fed:
                 waiting[name] = tensor
-                ready = [layer for layer in self._fed[name] if waiting.keys() >= layer.names]
-                if ready and not held:
+                if ready := [layer for layer in self._fed[name] if waiting.keys() >= layer.names]:
                     self._find_tables(ready, waiting, ask)
-                yield from ((layer.entry, self._codes(layer, waiting)) for layer in ready)
+                for layer in ready:
+                    yield from ((entry, each.codes(waiting[each.piece.name])) for entry, each in self._look_ups(layer))
                 done.update(ready)
                 waiting = {key: each for key, each in waiting.items() if not done.issuperset(self._fed[key])}
-                if name in waiting and not held:  # a stream's tensor may be gone once the next is asked for
+                if name in waiting:  # a stream's tensor may be gone once the next is asked for
                     waiting[name] = tensor.detach().clone()
             del tensor  # the stream may need this memory for its next tensor
         if len(done) == len(self._layers):
-            self._tables = {(each.coding, each.peak): self._tables[each.coding, each.peak] for each in self._layers}
-            for name, layers in self._scales.items():
-                scales = np.array([self._tables[each.coding, each.peak].scale for each in layers], np.float32)
-                yield name, torch.from_numpy(scales)
+            yield from self._finish().items()
+
+    def _look_ups(self, layer: _Layer) -> list[tuple[str, LookUp]]:
+        table = self._tables[layer.coding, layer.peak].codes
+        return [(entry, LookUp(piece, layer.dtype, table)) for entry, piece in layer.pieces.items()]
+
+    def _finish(self) -> dict[str, torch.Tensor]:
+        """Once every peak is known: drop the other tables, and give the scales."""
+        self._tables = {(each.coding, each.peak): self._tables[each.coding, each.peak] for each in self._layers}
+        return {
+            name: self._device.table(np.array([self._tables[each.coding, each.peak].scale for each in own], np.float32))
+            for name, own in self._scales.items()
+        }
 
     def _find_tables(self, layers: Sequence[_Layer], tensors: Mapping[str, torch.Tensor], ask: Ask) -> None:
         spans = list({span: None for layer in layers for span in layer.spans})
         with torch.no_grad():
-            parts = [tensors[span] if isinstance(span, str) else _view(tensors[span.name], span) for span in spans]
+            parts = [tensors[span] if isinstance(span, str) else span.of(tensors[span.name]) for span in spans]
             norms = torch.stack([each.to(self._device.where) for each in torch._foreach_norm(parts, torch.inf)])
         # Rounding keeps the order, and the words of positive floats have that order too.
         words = {
@@ -133,30 +152,3 @@ class Coder:
             codes, scales = ask(coding, list(peaks))
             for peak, row, scale in zip(peaks, codes, scales.tolist(), strict=True):
                 self._tables[coding, peak] = _Table(self._device.table(row.copy()), scale)
-
-    def _codes(self, layer: _Layer, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        out, table, at = self._device.empty(layer.size), self._tables[layer.coding, layer.peak].codes, 0
-        for piece in layer.pieces:
-            values = _view(tensors[piece.name], piece).to(self._device.where).contiguous()
-            size = values.numel()
-            self._look_up(values, layer.dtype, table, out if size == layer.size else out[at : at + size])
-            at += size
-        return out
-
-    def _look_up(self, values: torch.Tensor, to: torch.dtype, table: torch.Tensor, out: torch.Tensor) -> None:
-        usual = type(values) in UNWRAPPED and values.dtype in FLOATS
-        aligned = usual and not (values.data_ptr() | out.data_ptr() | values.numel()) % 16
-        if aligned and self._device.is_card and passes("look_up_agrees", self._device.where, values.dtype, to):
-            from crosscard.sync.codec.triton.look_up import look_up
-
-            look_up(values, to, table, out)
-            return
-        for some, codes in zip(values.detach().view(-1).split(_STEP), out.split(_STEP), strict=True):
-            torch.index_select(table, 0, some.to(to).view(torch.int16).int() & 0xFFFF, out=codes)
-
-
-def _view(tensor: torch.Tensor, piece: Piece) -> torch.Tensor:
-    if piece.shape == tensor.shape and piece.strides == tensor.stride() and tensor.is_contiguous():
-        return tensor
-    whole = tensor.detach().contiguous()
-    return whole.as_strided(piece.shape, piece.strides, whole.storage_offset() + piece.offset)

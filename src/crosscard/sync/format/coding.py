@@ -7,6 +7,7 @@ A layer has one scale, which follows from its *peak*, its largest magnitude. Giv
 import hashlib
 import math
 from collections.abc import Mapping
+from itertools import chain
 from typing import Annotated, Literal
 
 import msgspec
@@ -32,6 +33,13 @@ class Piece(msgspec.Struct, frozen=True, array_like=True):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """It is a view, if `tensor` is contiguous."""
+        if self.shape == tensor.shape and self.strides == tensor.stride() and tensor.is_contiguous():
+            return tensor
+        whole = tensor.detach().contiguous()
+        return whole.as_strided(self.shape, self.strides, whole.storage_offset() + self.offset)
+
 
 class CodedLayer(msgspec.Struct, frozen=True, array_like=True):
     """Its codes are those of its pieces, one after another."""
@@ -55,11 +63,17 @@ class Coding(msgspec.Struct, frozen=True, cache_hash=True):
         return {piece.name for layer in self.layers for piece in layer.pieces}
 
     def entries(self) -> list[TensorSpec]:
-        """One for each layer's codes, and a last one for all the scales."""
-        tag = hashlib.sha256(msgspec.msgpack.encode(self)).hexdigest()[:12]
-        sizes = ((layer.name, sum(piece.size for piece in layer.pieces)) for layer in self.layers)
-        codes = [TensorSpec(f"{name} (codes {tag})", torch.uint8, (size,)) for name, size in sizes]
-        return [*codes, TensorSpec(f"scales (codes {tag})", torch.float32, (len(codes),))]
+        codes, scales = self.layout()
+        return [*chain(*codes), scales]
+
+    def layout(self) -> tuple[list[list[TensorSpec]], TensorSpec]:
+        """For each layer, an entry for the codes of each piece. And one for all the scales."""
+        tag = f"(codes {hashlib.sha256(msgspec.msgpack.encode(self)).hexdigest()[:12]})"
+        codes = [
+            [TensorSpec(f"{layer.name}[{n}] {tag}", torch.uint8, (piece.size,)) for n, piece in enumerate(layer.pieces)]
+            for layer in self.layers
+        ]
+        return codes, TensorSpec(f"scales {tag}", torch.float32, (len(codes),))
 
     def check(self, specs: Mapping[str, TensorSpec]) -> None:
         """It comes from a peer, and says what the sender is to read."""

@@ -7,6 +7,7 @@ import torch
 
 from crosscard.errors import ProtocolError
 from crosscard.sync.codec.coder import Coder, Named, Tables
+from crosscard.sync.codec.with_codes import WithCodes
 from crosscard.sync.format.coding import TABLE, Coding
 from crosscard.sync.messages import MAX_PEAKS, Tabulate
 from crosscard.sync.sender.outlet import Outlet
@@ -20,10 +21,17 @@ class Codes:
         self.unknown: set[Coding] = set()
         """Those whose receivers had all left when a table was needed. The last version has zeros for them."""
 
-    def added_to(self, tensors: Named, held: Mapping[str, torch.Tensor] | None) -> Iterator[tuple[str, torch.Tensor]]:
+    def added_to(self, tensors: Named) -> Iterator[tuple[str, torch.Tensor]]:
+        self._forget_unknown()
+        return self.coder.code(tensors, self._ask)
+
+    def added_to_held(self, tensors: Mapping[str, torch.Tensor], places: object) -> tuple[WithCodes, object]:
+        self._forget_unknown()
+        return self.coder.code_held(tensors, places, self._ask)
+
+    def _forget_unknown(self) -> None:
         while self.unknown:
             self.coder.forget(self.unknown.pop())
-        return self.coder.code(tensors, self._ask, held)
 
     def _ask(self, coding: Coding, peaks: list[int]) -> Tables:
         parts = [self._ask_once(coding, peaks[at : at + MAX_PEAKS]) for at in range(0, len(peaks), MAX_PEAKS)]

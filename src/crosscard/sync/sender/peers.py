@@ -165,10 +165,10 @@ class Peers:
         order, scales = {name: number for number, name in enumerate(entries)}, []
         for coding in codings:  # each layer where a `Coder` gives it
             coding.check(specs)
-            *codes, last = coding.entries()
+            codes, last = coding.layout()
             scales.append(last)
-            for layer, entry in zip(coding.layers, codes, strict=True):
-                entries[max((piece.name for piece in layer.pieces), key=order.__getitem__)].append(entry)
+            for layer, own in zip(coding.layers, codes, strict=True):
+                entries[max((piece.name for piece in layer.pieces), key=order.__getitem__)] += own
         return [*chain(*entries.values()), *scales]
 
     def _link(self, channel: Channel, hello: Hello, outlet: Outlet) -> None:

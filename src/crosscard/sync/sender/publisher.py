@@ -9,7 +9,6 @@ import torch
 
 from crosscard.errors import ChecksumError, PeerLostError, ProtocolError
 from crosscard.sync.codec import make_encoder
-from crosscard.sync.codec.coder import Named
 from crosscard.sync.codec.interface import MAX_SHARE, Job, Tally
 from crosscard.sync.format.checksum import Totals
 from crosscard.sync.format.coding import Coding
@@ -24,7 +23,7 @@ from crosscard.sync.sender.history import Comparison, History, Sent
 from crosscard.sync.sender.outlet import Outlet
 from crosscard.sync.sender.peer import Peer, lacking, replica_of
 from crosscard.sync.sender.rollout import Rollout
-from crosscard.sync.sender.source import Source
+from crosscard.sync.sender.source import Source, indexed
 
 Delta = bool | Literal["auto"]
 
@@ -149,17 +148,21 @@ class Publisher:
     ) -> Tally:
         encoder, outlet, recomputed = self._encoder, self._outlet, comparison.recomputed
         job = job._replace(compare=comparison.snapshot)
-        if not (tensors := source.resident) or (self.codes and source.derived is None):
+        if not (tensors := source.resident):
             return encoder.encode(entries, outlet, job)
         if source.derived is None:
-            return encoder.encode_resident(tensors, source.survey, outlet, job)
+            places: object = source.survey
+            if self.codes:
+                tensors, places = self.codes.added_to_held(tensors, places)
+            return encoder.encode_resident(tensors, places, outlet, job)
         known = {*recomputed.recipes, *recomputed.unchanged} if recomputed else ()
-        others = {entry.name for index, entry in enumerate(self.image.entries) if index not in known}
+        wanted = set(range(len(self.image.entries))).difference(known)
+        others = {self.image.entries[index].name for index in wanted}
         tally = Tally()
         if others:
             others.update(self.codes.coder.sources if self.codes else ())
             named = ((name, tensors[name]) for name in tensors if name in others)
-            entries = _indexed(self.codes.added_to(named, None) if self.codes else named, self.image, known)
+            entries = indexed(self.codes.added_to(named) if self.codes else named, self.image, wanted)
             tally = encoder.encode(entries, outlet, job._replace(repair=recomputed is not None))
         return tally + encoder.encode_recomputed(recomputed, outlet, job) if recomputed else tally
 
@@ -250,11 +253,3 @@ class Publisher:
         if not self._checksum:
             return "nothing"
         return "weights" if all(peer.holding and peer.holding.verified == "weights" for peer in peers) else "transfer"
-
-
-def _indexed(tensors: Named, image: Image, skipped: Collection[int]) -> Iterator[tuple[int, torch.Tensor]]:
-    for name, tensor in tensors:
-        for index in image.indices.get(name, ()):
-            if index not in skipped:
-                yield index, tensor
-        del tensor  # its memory is free for the next

@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from crosscard.errors import MismatchError, UsageError
+from crosscard.sync.codec.coder import Named
 from crosscard.sync.format.image import Image
 from crosscard.sync.format.manifest import (
     MAX_TENSORS,
@@ -125,14 +126,7 @@ class Source:
         seen: set[str] = set()
         self.absent = set(range(len(image.entries)))
         tensors = self._checked(manifest, seen)
-        for name, tensor in codes.added_to(tensors, None if self.derived else self.resident) if codes else tensors:
-            for index in image.indices.get(name, ()):
-                if index in self.absent:
-                    if tensor.dtype != image.entries[index].dtype:
-                        check_cast(name, tensor.dtype, image.entries[index].dtype)
-                    self.absent.remove(index)
-                    yield index, tensor
-            del tensor  # the stream may need this memory for its next tensor
+        yield from indexed(codes.added_to(tensors) if codes else tensors, image, self.absent)
         roots = dict(ties)
         fed = {roots.get(name, name) for name in seen}
         uncoded = [name for name in codes.coder.sources if name not in seen] if codes else []
@@ -163,6 +157,18 @@ class Source:
         if self.sharded or (self.survey is None and self.derived is None):
             # The limit ends an endless stream.
             deque(islice(self._items if self.broken else self._rest(), MAX_TENSORS), maxlen=0)
+
+
+def indexed(tensors: Named, image: Image, wanted: set[int]) -> Iterator[tuple[int, torch.Tensor]]:
+    """Each tensor, for each of its entries that is `wanted`. Those are taken out of the set."""
+    for name, tensor in tensors:
+        for index in image.indices.get(name, ()):
+            if index in wanted:
+                if tensor.dtype != image.entries[index].dtype:
+                    check_cast(name, tensor.dtype, image.entries[index].dtype)
+                wanted.remove(index)
+                yield index, tensor
+        del tensor  # the stream may need this memory for its next tensor
 
 
 def on_every_rank(source: Source, send: Callable[[], T | None]) -> T | Report:

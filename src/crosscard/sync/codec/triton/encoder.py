@@ -18,7 +18,7 @@ from crosscard.sync.codec.triton.pace import Pace
 from crosscard.sync.codec.triton.recomputer import Recomputer
 from crosscard.sync.codec.triton.stages import Stages
 from crosscard.sync.codec.triton.streamer import Streamer
-from crosscard.sync.codec.triton.tables import AS_IS, CanCast, Counter, Tables
+from crosscard.sync.codec.triton.tables import AS_IS, CanCast, Counter, Place, Tables
 from crosscard.sync.device import Device, reached
 from crosscard.sync.flat import as_tensor
 from crosscard.sync.format.checksum import Totals
@@ -80,7 +80,7 @@ def cheaper_dense_above(link: float, seconds_a_change: float) -> float:
 class FusedEncoder(Encoder):
     """Compares, lists changes and sums in one kernel, which reads the weights once."""
 
-    def __init__(self, image: Image, device: Device, can_cast: CanCast = lambda dtype: False) -> None:
+    def __init__(self, image: Image, device: Device, can_cast: CanCast = lambda dtype, coded: False) -> None:
         super().__init__(image, device)
         self._tables = Tables(image, device, can_cast)
         self._unflagged = True
@@ -140,16 +140,14 @@ class FusedEncoder(Encoder):
 
     def _point_at(self, tensors: Mapping[str, torch.Tensor]) -> list[tuple[int, torch.Tensor]] | None:
         """Aim the kernels at the tensors themselves, but for a few small ones that need a copy. None if too many do."""
-        held = [tensors[entry.name] for entry in self.image.entries]
-        addresses = [tensor.data_ptr() for tensor in held]
-        sources = [self._tables.source_of(index, tensor) for index, tensor in enumerate(held)]
-        awkward = [index for index, source in enumerate(sources) if source is None and self.image.sizes[index]]
+        places = [self._tables.place_of(index, tensors) for index in range(len(self.image.entries))]
+        awkward = [index for index, place in enumerate(places) if place is None and self.image.sizes[index]]
         if sum(self.image.sizes[index] for index in awkward) > _PARK_BYTES:
             return None
         parked = [(index, self.device.empty(-(-self.image.sizes[index] // 16) * 16)) for index in awkward]
         for index, spot in parked:
-            addresses[index] = spot.data_ptr()
-        self._tables.point_at(addresses, [source or AS_IS for source in sources])
+            places[index] = Place(spot.data_ptr())
+        self._tables.point_at([place or Place() for place in places])
         return parked
 
     def _streams(self, job: Job) -> bool:
@@ -217,8 +215,8 @@ class FusedEncoder(Encoder):
             compared = self._launch_pieces(span, span.recomputer, out, options)
         else:
             source = tables.entries, tables.owners, span.stage, span.stage_first, _kept(span, job), tables.totals.sums
-            encode, _, to = tables.kernels_for(span.stage_first)
-            encode(span.blocks, *source, out, span.first, *options, 0, 0, 0, tables.nothing, 0, AS_IS, to)
+            encode, _, constants = tables.kernels_for(span.stage_first)
+            encode(span.blocks, *source, out, span.first, *options, 0, 0, 0, tables.nothing, 0, AS_IS, *constants)
         counter.fetch()
         self._launches.append(_Launch(span, slot, capacity, counter, compared))
 
@@ -226,12 +224,13 @@ class FusedEncoder(Encoder):
         """Fill one frame an entry at a time, with no wait between them. Returns how many blocks that reads."""
         out[: 8 * span.blocks].zero_()  # the header, for the blocks that no launch covers
         tables, compared = self._tables, 0
+        encode, _, constants = tables.plain
         for index, first, blocks in source.pieces(span.first, span.blocks):
             source.load(index, old_too=True)
             start, earlier = self.image.starts[index], first - span.first
             arguments = tables.entries, tables.owners, source.new, start, source.old, tables.totals.sums, out, first
             within = earlier, span.blocks - earlier - blocks, first - start
-            tables.plain.encode(blocks, *arguments, *options, *within, tables.nothing, 0, AS_IS, tables.plain.to)
+            encode(blocks, *arguments, *options, *within, tables.nothing, 0, AS_IS, *constants)
             compared += blocks
         return compared
 

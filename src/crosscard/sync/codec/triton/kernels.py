@@ -23,8 +23,11 @@ MARK, RESEND = tl.constexpr(1), tl.constexpr(2)
 """The kinds of `marking`."""
 AS_IS, FLOAT32, BFLOAT16 = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 """The kinds of `source`: the image's own bytes, or values to cast. Kernels whose `TO` is uint16 know only the first."""
-ENTRY_FIELDS = tl.constexpr(6)
-"""An entry's row is its address, first block, size, exponent bits, source, and a flag for a value not finite."""
+ENTRY_FIELDS = tl.constexpr(7)
+"""An entry's row is its address, first block, size, exponent bits, source, table, and a flag for a value not finite.
+
+With a table, which only `CODED` kernels know, each of its bytes is the code of one value.
+"""
 REGION_FIELDS = tl.constexpr(4)
 """A region's row is its address, image offset, run and sum index, then size and both strides for each dim."""
 
@@ -56,25 +59,69 @@ def _not_finite(lanes, exponents):
 
 
 @triton.jit
-def _read_source(entry, stage, stage_first, source, block, lane, TO: tl.constexpr):
+def _two_words(address, source, pair, live, TO: tl.constexpr):
+    """These pairs of values, cast."""
+    if source == FLOAT32:
+        wide = tl.multiple_of(address.to(tl.pointer_type(tl.uint64)), 16)
+        words = _narrow(tl.load(wide + pair, mask=live, other=0), TO)
+    else:
+        words = _cast(tl.load(_lanes_at(address) + pair, mask=live, other=0), source, TO)
+    return words
+
+
+@triton.jit
+def _narrow(pairs, TO: tl.constexpr):
+    return narrowed(pairs.to(tl.uint32), TO) | (narrowed((pairs >> 32).to(tl.uint32), TO) << 16)
+
+
+@triton.jit
+def _cast(words, source, TO: tl.constexpr):
+    if source == BFLOAT16:
+        words = narrowed(words << 16, TO) | (narrowed(words >> 16 << 16, TO) << 16)
+    return words
+
+
+@triton.jit
+def _two_codes(table, words):
+    codes = table.to(tl.pointer_type(tl.uint8))
+    low, high = tl.load(codes + (words & 0xFFFF).to(tl.int32)), tl.load(codes + (words >> 16).to(tl.int32))
+    return low.to(tl.uint32) | (high.to(tl.uint32) << 8)
+
+
+@triton.jit
+def _four_codes(address, source, table, lane, live, TO: tl.constexpr):
+    longs = tl.multiple_of(address.to(tl.pointer_type(tl.uint64)), 16)
+    if source == FLOAT32:
+        both = tl.load(longs + tl.expand_dims(2 * lane, -1) + tl.arange(0, 2), mask=tl.expand_dims(live, -1), other=0)
+        low, high = tl.split(_narrow(both, TO))
+    else:
+        four = tl.load(longs + lane, mask=live, other=0)
+        low, high = _cast(four.to(tl.uint32), source, TO), _cast((four >> 32).to(tl.uint32), source, TO)
+    return tl.where(live, _two_codes(table, low) | (_two_codes(table, high) << 16), 0)
+
+
+@triton.jit
+def _read_source(entry, stage, stage_first, source, block, lane, TO: tl.constexpr, CODED: tl.constexpr):
     """A block's address, source and lanes: in its tensor, or, unless `stage_first` is negative, in `stage`."""
     offset = (block - tl.load(entry + 1)) * BLOCK
     quads = (tl.minimum(tl.load(entry + 2) - offset, BLOCK).to(tl.int32) + 15) // 16
     staged = (block - stage_first).to(tl.int64) * BLOCK
     address = tl.where(stage_first < 0, tl.load(entry) + offset, stage.to(tl.int64) + staged)
+    live = lane < quads * 4
     if TO == tl.uint16:
-        new = tl.load(_lanes_at(address) + lane, mask=lane < quads * 4, other=0)
+        new = tl.load(_lanes_at(address) + lane, mask=live, other=0)
     else:
         source = tl.where(stage_first < 0, tl.load(entry + 4).to(tl.int32), source)
         address += tl.where(source == FLOAT32, tl.where(stage_first < 0, offset, staged), 0)  # twice as far in
-        if source == FLOAT32:
-            wide = tl.multiple_of(address.to(tl.pointer_type(tl.uint64)), 16)
-            pairs = tl.load(wide + lane, mask=lane < quads * 4, other=0)
-            new = narrowed(pairs.to(tl.uint32), TO) | (narrowed((pairs >> 32).to(tl.uint32), TO) << 16)
+        if CODED:
+            table = tl.load(entry + 5)
+            address += tl.where(table != 0, address - tl.load(entry), 0)  # and twice again
+            if table != 0:
+                new = _four_codes(address, source, table, lane, live, TO)
+            else:
+                new = _two_words(address, source, lane, live, TO)
         else:
-            new = tl.load(_lanes_at(address) + lane, mask=lane < quads * 4, other=0)
-            if source == BFLOAT16:
-                new = narrowed(new << 16, TO) | (narrowed(new >> 16 << 16, TO) << 16)
+            new = _two_words(address, source, lane, live, TO)
     return address, source, new
 
 
@@ -91,18 +138,29 @@ def _read_words(address, source, word, live, TO: tl.constexpr):
         return tl.where(source == AS_IS, high, narrowed((high.to(tl.uint32) << 16) | low, TO).to(tl.uint16))
 
 
+@triton.jit
+def _read_codes(address, source, table, word, live, TO: tl.constexpr):
+    if table != 0:
+        words = _two_codes(table, _two_words(address, source, word, live, TO)).to(tl.uint16)
+    else:
+        words = _read_words(address, source, word, live, TO)
+    return words
+
+
 @triton.jit(do_not_specialize=["stage_first", "first", "keep", "source"])
-def gather(entries, owners, stage, stage_first, snapshot, sums, out, first, keep, source, TO: tl.constexpr):
+def gather(
+    entries, owners, stage, stage_first, snapshot, sums, out, first, keep, source, TO: tl.constexpr, CODED: tl.constexpr
+):
     """Make a dense payload, sum it, and if `keep`, put it in `snapshot`, which like `out` starts at block `first`."""
     program = tl.program_id(0)
     block = first + program
     lane = tl.arange(0, LANES)
     entry = entries + ENTRY_FIELDS * tl.load(owners + block)
-    _, _, new = _read_source(entry, stage, stage_first, source, block, lane, TO)
+    _, _, new = _read_source(entry, stage, stage_first, source, block, lane, TO, CODED)
     tl.store(out.to(tl.pointer_type(tl.uint32)) + program * LANES + lane, new)
     if keep != 0:
         tl.store(snapshot.to(tl.pointer_type(tl.uint32)) + program * LANES + lane, new)
-    tl.store(entry + 5, 1, mask=tl.max(_not_finite(new, tl.load(entry + 3).to(tl.uint32))) != 0)
+    tl.store(entry + 6, 1, mask=tl.max(_not_finite(new, tl.load(entry + 3).to(tl.uint32))) != 0)
     _store_sum(sums + block, new.to(tl.uint64) * _lane_keys(lane), block)
 
 
@@ -135,6 +193,7 @@ def encode(
     marking,
     source,
     TO: tl.constexpr,
+    CODED: tl.constexpr,
 ):
     """Make a delta payload in one pass. A block that finds no room is counted, but neither sent nor kept.
 
@@ -149,7 +208,7 @@ def encode(
     kept = snapshot + (skipped + program).to(tl.int64) * BLOCK
     old = tl.load(kept.to(tl.pointer_type(tl.uint32)) + lane)
     entry = entries + ENTRY_FIELDS * tl.load(owners + block)
-    address, source, new = _read_source(entry, stage, stage_first, source, block, lane, TO)
+    address, source, new = _read_source(entry, stage, stage_first, source, block, lane, TO, CODED)
     _store_sum(sums + block, new.to(tl.uint64) * _lane_keys(lane), block)
 
     # From here on the work follows the changes, not the words: each row hands over one change a round.
@@ -170,11 +229,15 @@ def encode(
     at = 2 * (earlier + tl.num_programs(0) + later) + start + tl.cumsum(counts, 0) - counts
     old_words = kept.to(tl.pointer_type(tl.uint16))
     exponents, faults = tl.load(entry + 3).to(tl.uint32), tl.zeros_like(masks)
+    table = tl.load(entry + 5)
     while rounds > 0:
         live = masks != 0
         lowest = masks ^ (masks & (masks - 1))
         word = row * (2 * ROW) + (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
-        value = _read_words(address, source, word, live, TO)
+        if CODED:
+            value = _read_codes(address, source, table, word, live, TO)
+        else:
+            value = _read_words(address, source, word, live, TO)
         before = tl.load(old_words + word, mask=tl.where(live, xor, 0) != 0, other=0)
         tl.store(payload + at, (word << 16) | (value ^ before).to(tl.int32), mask=live & fits)
         tl.store(old_words + word, value, mask=live)
@@ -182,7 +245,7 @@ def encode(
         masks ^= lowest
         at += 1
         rounds -= 1
-    tl.store(entry + 5 + tl.zeros_like(row), 1, mask=faults != 0)
+    tl.store(entry + 6 + tl.zeros_like(row), 1, mask=faults != 0)
 
 
 @triton.jit

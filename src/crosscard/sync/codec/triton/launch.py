@@ -21,6 +21,8 @@ class Settings(NamedTuple):
     encode: int
     casting: int
     """The same two, where they cast, and `look_up`."""
+    coding: int
+    """The same two, where they also look up codes."""
     linear: int
     """`write_dense` and `measure`, over one aligned run."""
     strided: int
@@ -31,14 +33,17 @@ class Settings(NamedTuple):
     """`write_delta`."""
     wide_changes: int
     wide_registers: bool = False
-    """Even the most warps spill on a wide region, unless each thread has twice the usual registers."""
+    """Even the most warps spill on a wide region, or with codes, unless each thread has twice the usual registers."""
     write_and_measure: int | None = None
     """None where its barrier may not order a card's own memory: Intel's compiler has not always had it do so."""
 
     def for_blocks(self, linear: bool, wide: bool) -> Options:
         if linear or not wide:
             return {"num_warps": self.linear if linear else self.strided}
-        return {"num_warps": self.wide} | ({"grf_mode": _double_registers()} if self.wide_registers else {})
+        return self._with_registers(self.wide)
+
+    def for_codes(self) -> Options:
+        return self._with_registers(self.coding)
 
     def for_products(self) -> Options:
         """`add_products` needs about as many registers as a wide region does."""
@@ -47,14 +52,26 @@ class Settings(NamedTuple):
     def for_changes(self, divides_wide: bool) -> Options:
         return {"num_warps": self.wide_changes if divides_wide else self.changes}
 
+    def _with_registers(self, warps: int) -> Options:
+        return {"num_warps": warps} | ({"grf_mode": _double_registers()} if self.wide_registers else {})
+
 
 CUDA = Settings(
-    gather=4, encode=4, casting=4, linear=4, strided=8, wide=8, changes=1, wide_changes=1, write_and_measure=4
+    gather=4, encode=4, casting=4, coding=4, linear=4, strided=8, wide=8, changes=1, wide_changes=1, write_and_measure=4
 )
-XE2 = Settings(gather=4, encode=8, casting=8, linear=4, strided=16, wide=32, changes=1, wide_changes=1)
+XE2 = Settings(gather=4, encode=8, casting=8, coding=16, linear=4, strided=16, wide=32, changes=1, wide_changes=1)
 """Battlemage and Ponte Vecchio, whose registers hold 64 bytes."""
 ALCHEMIST = Settings(
-    gather=8, encode=16, casting=32, linear=8, strided=32, wide=32, changes=2, wide_changes=4, wide_registers=True
+    gather=8,
+    encode=16,
+    casting=32,
+    coding=32,
+    linear=8,
+    strided=32,
+    wide=32,
+    changes=2,
+    wide_changes=4,
+    wide_registers=True,
 )
 """The Arc A series and the integrated GPUs of its time, whose registers hold 32."""
 
@@ -66,9 +83,8 @@ def settings_for(where: torch.device) -> Settings:
     # The narrowest sub-group is one register of 32-bit values. Unlike a name or an id, that holds for later cards too.
     settings = ALCHEMIST if min(card.sub_group_sizes) == 8 else XE2
     most = card.max_work_group_size // _WARP  # 16 on some integrated GPUs
-    return settings._replace(
-        casting=min(settings.casting, most), strided=min(settings.strided, most), wide=min(settings.wide, most)
-    )
+    fewer: dict[str, Any] = {name: most for name, warps in settings._asdict().items() if (warps or 0) > most}
+    return settings._replace(**fewer)
 
 
 class Launcher:

@@ -73,7 +73,7 @@ class Streamer:
             usual = type(tensor) in UNWRAPPED and tensor.dtype in _POINTERS
             end, source = starts[index + 1], tables.source_of(index, tensor) if usual else None
             in_place = source is not None
-            launch, _, to = tables.casting if source else tables.plain
+            launch, _, constants = tables.casting if source else tables.plain
             while block < end:
                 if batch is None or not block == batch.end < batch.limit:
                     batch = self._begin(batch, block, baseline)
@@ -86,7 +86,7 @@ class Streamer:
                 launch(
                     blocks, rows, owners, pointer(tensor if in_place else stage), start if in_place else block,
                     snapshot, sums, listed, block, counter, capacity, xor,
-                    earlier, room - earlier - blocks, earlier, marks, mark, source or AS_IS, to,
+                    earlier, room - earlier - blocks, earlier, marks, mark, source or AS_IS, *constants,
                 )  # fmt: skip
                 batch.end = block = block + blocks
                 until_look -= blocks
@@ -148,7 +148,7 @@ class Streamer:
         while count > capacity:
             slot = sink.acquire()
             counter.on_card.zero_()
-            tables.plain.encode(blocks, *source, sink.buffers[slot], first, *options, AS_IS, tables.plain.to)
+            tables.plain.encode(blocks, *source, sink.buffers[slot], first, *options, AS_IS, *tables.plain.constants)
             counter.fetch()
             if count := counter.read(sink.wait):
                 self._ship(Frame(slot, "delta", first, blocks, delta_size(blocks, min(count, capacity))))

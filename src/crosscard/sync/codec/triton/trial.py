@@ -1,6 +1,7 @@
 """Tries the kernels against the reference, before any weights depend on them."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -8,54 +9,52 @@ import torch
 from crosscard.sync.codec.baseline import Snapshot
 from crosscard.sync.codec.cpu.encoder import TorchEncoder
 from crosscard.sync.codec.cpu.writer import TorchWriter
-from crosscard.sync.codec.interface import Encoder, Job, Writer
-from crosscard.sync.codec.placed import Placed, place
+from crosscard.sync.codec.interface import Encoder, Job
+from crosscard.sync.codec.placed import place
 from crosscard.sync.codec.recorder import Recorder
 from crosscard.sync.codec.triton.encoder import FusedEncoder
 from crosscard.sync.codec.triton.look_up import look_up
 from crosscard.sync.codec.triton.writer import FusedWriter
+from crosscard.sync.codec.with_codes import LookUp, WithCodes
 from crosscard.sync.device import Device
+from crosscard.sync.format.coding import TABLE, Piece
 from crosscard.sync.format.image import Image
 from crosscard.sync.format.manifest import TensorSpec
 from crosscard.sync.format.route import Route
 
 _IMAGE = Image([TensorSpec("straight", torch.int16, (72, 80)), TensorSpec("turned", torch.int16, (72, 80))])
+_CPU = Device("cpu")
+
+Version = tuple[Mapping[str, torch.Tensor], Sequence[torch.Tensor]]
+"""What is sent, and what each entry must then hold."""
 
 
 def encoder_agrees(device: Device) -> bool:
-    cpu = Device("cpu")
-    return _round_trip(FusedEncoder(_IMAGE, device), cpu, lambda regions: TorchWriter(_IMAGE, regions, cpu, None))
+    return _round_trip(FusedEncoder(_IMAGE, device), _CPU, _words(device.where), fused_writer=False)
 
 
 def writer_agrees(device: Device) -> bool:
-    return _round_trip(TorchEncoder(_IMAGE, Device("cpu")), device, lambda regions: FusedWriter(regions, device))
+    return _round_trip(TorchEncoder(_IMAGE, _CPU), device, _words(_CPU.where), fused_writer=True)
 
 
-def casts_agree(device: Device, to: torch.dtype) -> bool:
-    """Whether the encoder casts as torch does on this device, in a dense version and in a delta."""
-    values = awkward_values(to).to(device.where)
-    image = Image([TensorSpec(name, to, tuple(values.shape)) for name in ("wide", "narrow", "same")])
-    held = torch.empty(3, len(values), dtype=to, device="cpu")
-    routes = [Route.whole(entry.name, tensor) for entry, tensor in zip(image.entries, held, strict=True)]
-    writer = TorchWriter(image, place(routes, image, {"wide": 0, "narrow": 1, "same": 2}), Device("cpu"), None)
-    encoder = FusedEncoder(image, device, lambda dtype: True)
-    sink, snapshot = Recorder(device), Snapshot(device.empty(image.padded))
-    for job, wide in (Job(snapshot), values), (Job(snapshot, compare=True, limit=1.0), -values):
-        weights = {"wide": wide, "narrow": wide.bfloat16(), "same": wide.to(to)}
-        sink.clear()
-        encoder.encode_resident(weights, weights, sink, job)
-        expected = encoder.totals(sink)
-        for frame, payload in sink.frames:
-            writer.write(frame, payload.cpu(), measure=True)
-        cast = torch.stack([tensor.to(to) for tensor in weights.values()]).cpu()
-        if not (np.array_equal(writer.totals(sink.wait), expected) and _same_bits(held, cast)):
-            return False
-    return True
+def casts_agree(device: Device, to: torch.dtype, coded: bool = False) -> bool:
+    """Whether the encoder casts as torch does on this device, and if `coded`, looks up the codes of what it casts."""
+    values, table = awkward_values(to).to(device.where), _table(device)
+    names, size = ("wide", "narrow", "same"), len(values)
+    look_ups = {f"{name} codes": LookUp(Piece(name, (size,), (1,), 0), to, table) for name in names if coded}
+    entries = [TensorSpec(name, torch.uint8 if name in look_ups else to, (size,)) for name in (*names, *look_ups)]
+
+    def version(wide: torch.Tensor) -> Version:
+        weights = dict(zip(names, (wide, wide.bfloat16(), wide.to(to)), strict=True))
+        cast = [tensor.to(to) for tensor in weights.values()]
+        return WithCodes(weights, look_ups), cast + [table[each.view(torch.int16).int()] for each in cast if coded]
+
+    encoder = FusedEncoder(Image(entries), device, lambda dtype, coded: True)
+    return _round_trip(encoder, _CPU, map(version, (values, -values)), fused_writer=False)
 
 
-def look_up_agrees(device: Device, source: torch.dtype, to: torch.dtype) -> bool:
-    values = awkward_values(to).to(device.where, source)
-    table = device.table(np.random.default_rng(0).integers(0, 256, 1 << 16, dtype=np.uint8))
+def look_up_agrees(device: Device, to: torch.dtype, source: torch.dtype) -> bool:
+    values, table = awkward_values(to).to(device.where, source), _table(device)
     out = device.empty(len(values))
     look_up(values, to, table, out)
     return torch.equal(out, table[values.to(to).view(torch.int16).int()])
@@ -73,26 +72,39 @@ def awkward_values(to: torch.dtype, step: int = 37) -> torch.Tensor:
     return torch.from_numpy(np.resize(values, -(-len(values) // 16) * 16))
 
 
-def _same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return torch.equal(one.view(torch.int16), other.view(torch.int16))
+def _table(device: Device) -> torch.Tensor:
+    return device.table(np.random.default_rng(0).integers(0, 256, TABLE, dtype=np.uint8))
 
 
-def _round_trip(encoder: Encoder, device: Device, make_writer: Callable[[list[Placed]], Writer]) -> bool:
-    """Whether a dense version and both kinds of delta arrive exactly, with equal checksums."""
+def _words(where: torch.device) -> Iterator[Version]:
     random = np.random.default_rng(0)
     values = random.integers(-(2**15), 2**15, (2, 72, 80), dtype=np.int16)
-    held = [device.empty(72 * 80, torch.int16).view(72, 80), device.empty(72 * 80, torch.int16).view(80, 72).T]
-    routes = [Route.whole(entry.name, tensor) for entry, tensor in zip(_IMAGE.entries, held, strict=True)]
-    writer = make_writer(place(routes, _IMAGE, {"straight": 0, "turned": 1}))
-    sink, snapshot = Recorder(encoder.device), Snapshot(encoder.device.empty(_IMAGE.padded))
-    for job in Job(snapshot), Job(snapshot, compare=True), Job(snapshot, compare=True, xor=True):
+    for _ in range(3):
         values[random.random(values.shape) < 0.1] ^= -12345
+        tensors = list(torch.from_numpy(values).to(where))
+        yield dict(zip(_IMAGE.indices, tensors, strict=True)), tensors
+
+
+def _round_trip(encoder: Encoder, device: Device, versions: Iterable[Version], fused_writer: bool) -> bool:
+    """Whether a dense version and then each kind of delta arrive exactly on `device`, with equal checksums."""
+    image = encoder.image
+    held = [device.empty(math.prod(entry.shape), entry.dtype).view(entry.shape) for entry in image.entries]
+    if image is _IMAGE:
+        held[1] = held[1].view(80, 72).T
+    routes = [Route.whole(entry.name, tensor) for entry, tensor in zip(image.entries, held, strict=True)]
+    regions = place(routes, image, {name: index for name, (index,) in image.indices.items()})
+    writer = FusedWriter(regions, device) if fused_writer else TorchWriter(image, regions, device, None)
+    sink, snapshot = Recorder(encoder.device), Snapshot(encoder.device.empty(image.padded))
+    for number, (weights, expected) in enumerate(versions):
         sink.clear()
-        encoder.encode(enumerate(torch.from_numpy(values).to(encoder.device.where)), sink, job)
-        expected = encoder.totals(sink)
+        encoder.encode_resident(weights, weights, sink, Job(snapshot, compare=number > 0, xor=number > 1, limit=1.0))
+        sums = encoder.totals(sink)
         for frame, payload in sink.frames:
             writer.write(frame, payload.to(device.where), measure=True)
-        same_sums = np.array_equal(writer.totals(sink.wait), expected)
-        if not (same_sums and np.array_equal(torch.stack(held).cpu().numpy(), values)):
+        if not (np.array_equal(writer.totals(sink.wait), sums) and all(map(_same_bits, held, expected))):
             return False
     return True
+
+
+def _same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return torch.equal(*(each.cpu().contiguous().view(torch.uint8) for each in (one, other)))
