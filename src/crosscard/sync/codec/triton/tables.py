@@ -11,7 +11,7 @@ import torch
 from crosscard.sync.codec.interface import Sink
 from crosscard.sync.codec.tensor_bytes import is_plain
 from crosscard.sync.codec.triton import kernels
-from crosscard.sync.codec.triton.launch import Launcher, in_triton, settings_for
+from crosscard.sync.codec.triton.launch import Launcher, Options, in_triton, settings_for
 from crosscard.sync.codec.triton.totals import CardTotals
 from crosscard.sync.codec.with_codes import WithCodes
 from crosscard.sync.device import Device, Event
@@ -72,8 +72,8 @@ def _kernels(where: torch.device, to: torch.dtype, coded: bool) -> Kernels:
     """Every image shares the trial's, so a stage of another dtype, which the kernels ignore, compiles nothing."""
     settings = settings_for(where)
     warps = (settings.encode, settings.gather) if to == torch.uint16 else (settings.casting,) * 2
-    encode, gather = (settings.for_codes() if coded else {"num_warps": each} for each in warps)
-    return Kernels(Launcher(kernels.encode, encode), Launcher(kernels.gather, gather), (in_triton(to), coded))
+    options: list[Options] = [settings.for_codes() if coded else {"num_warps": each} for each in warps]
+    return Kernels(Launcher(kernels.encode, options[0]), Launcher(kernels.gather, options[1]), (in_triton(to), coded))
 
 
 class Tables:
