@@ -77,15 +77,20 @@ class Agent:
         )
         return self._tether.describe(own) if self._tether else own
 
-    def answer(self, call: Call, given_up: Callable[[], bool] = lambda: False) -> Answer:
-        """From any thread but the engine's. It never raises."""
+    def answer(
+        self, call: Call, given_up: Callable[[], bool] = lambda: False, early: Callable[[Answer], None] = lambda _: None
+    ) -> Answer:
+        """From any thread but the engine's. It never raises.
+
+        A commit's answer first goes to `early`, within `Engine.run`, as a running engine keeps this thread waiting.
+        """
         try:
             if isinstance(call, Connect) and self._tether:
                 self._tether.dial_now()
             if isinstance(call, Look | Connect):
                 return Answer(self.status)
             if isinstance(call, Commit):
-                return self._commit(call, given_up)
+                return self._commit(call, given_up, early)
             if isinstance(call, Halt):
                 return self._halt(call)
             if isinstance(call, Prepare):
@@ -134,7 +139,7 @@ class Agent:
             return self._paused("keep", dial, call.timeout, lambda: False, resumes=False)
         return self.engine.run(dial)
 
-    def _commit(self, call: Commit, given_up: Callable[[], bool]) -> Answer:
+    def _commit(self, call: Commit, given_up: Callable[[], bool], early: Callable[[Answer], None]) -> Answer:
         def write() -> Answer:
             if call.pause and not self.engine.clear_caches(call.pause):
                 raise CrosscardError(
@@ -151,15 +156,16 @@ class Agent:
                 self._resume(was_running=False, wanted=True)
             return answer
 
+        def conclude(answer: Answer) -> Answer:
+            if answer.error is None and (last := answer.status.last_sync):
+                paused = answer.pause_seconds or 0
+                self._count(syncs=1, sync_seconds=last.seconds, pause_seconds=paused, bytes=last.wire_bytes)
+            early(answer)
+            return answer
+
         if call.pause:
-            answer = self._paused(call.pause, write, call.timeout, given_up, resumes=True)
-        else:
-            answer = self.engine.run(write_as_it_is)
-        if answer.error is None and (last := answer.status.last_sync):
-            self._count(
-                syncs=1, sync_seconds=last.seconds, pause_seconds=answer.pause_seconds or 0, bytes=last.wire_bytes
-            )
-        return answer
+            return self._paused(call.pause, write, call.timeout, given_up, resumes=True, then=conclude)
+        return self.engine.run(lambda: conclude(write_as_it_is()))
 
     def _halt(self, call: Halt) -> Answer:
         def condemn() -> Answer:
@@ -171,7 +177,13 @@ class Agent:
         return self._paused("abort", condemn, call.timeout, lambda: False, resumes=False)
 
     def _paused(
-        self, mode: PauseMode, work: Callable[[], Answer], timeout: float, given_up: Callable[[], bool], resumes: bool
+        self,
+        mode: PauseMode,
+        work: Callable[[], Answer],
+        timeout: float,
+        given_up: Callable[[], bool],
+        resumes: bool,
+        then: Callable[[Answer], Answer] = lambda answer: answer,
     ) -> Answer:
         """Do `work` while nothing generates. With `resumes`, its success ends anyone's pause, and not only this one."""
         engine, started, was_running = self.engine, 0.0, False
@@ -194,7 +206,7 @@ class Agent:
                 succeeded = answer.error is None
             finally:
                 self._resume(was_running, wanted=succeeded and resumes)
-            return replace(answer, pause_seconds=time.perf_counter() - started, drain_seconds=drained - started)
+            return then(replace(answer, pause_seconds=time.perf_counter() - started, drain_seconds=drained - started))
 
         if isinstance(begun := engine.run(begin), Answer):
             return begun

@@ -30,7 +30,7 @@ class Owner(Protocol):
     version: Version | None
     logger: logging.Logger
 
-    def answer(self, call: Call, given_up: Callable[[], bool]) -> Answer: ...
+    def answer(self, call: Call, given_up: Callable[[], bool], early: Callable[[Answer], None]) -> Answer: ...
 
 
 class Tether:
@@ -156,13 +156,17 @@ class Tether:
             if isinstance(message, Expect):
                 self._expected = message
                 continue
-            call = channel.narrow(message, Ask).call
-            self._answering = True
-            try:
-                answer = self._agent.answer(call, channel.hung_up)
-                self._told = answer.status.version
-            finally:
-                self._answering = False
+            self._answer(channel, channel.narrow(message, Ask).call)
+
+    def _answer(self, channel: Channel, call: Call) -> None:
+        def reply(answer: Answer) -> None:
+            if not once.acquire(blocking=False):
+                return
+            self._told, self._answering = answer.status.version, False
             if isinstance(call, Commit) and answer.error is None:
                 self._expected = Expect(call.version, coming=True)
-            channel.send(Reply(answer))
+            with suppress(CrosscardError):  # which the next read raises again
+                channel.send(Reply(answer))
+
+        once, self._answering = threading.Lock(), True
+        reply(self._agent.answer(call, channel.hung_up, reply))
