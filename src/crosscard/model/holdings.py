@@ -10,7 +10,6 @@ KV_CACHE = "kv_cache"
 """The attribute in which a layer holds its part of the KV cache, which is large and may be asleep."""
 
 _DEPTH = 4
-_CHUNK_BYTES = 1 << 24
 
 
 class Holding(NamedTuple):
@@ -77,7 +76,7 @@ def bits(tensor: torch.Tensor) -> torch.Tensor:
 
 def fingerprint(tensor: torch.Tensor) -> int:
     """A number that all but surely changes when the tensor gets new values."""
-    sums = [
-        (int(chunk.sum(dtype=torch.int64)), *chunk[:64].tolist()) for chunk in bits(tensor.data).split(_CHUNK_BYTES)
-    ]
-    return hash(tuple(sums))
+    data = bits(tensor.data)
+    whole = len(data) // 8 * 8
+    longs = (data[:whole].clone() if data.storage_offset() % 8 else data[:whole]).view(torch.int64)
+    return hash((int(longs.sum()), *torch.cat([data[:64], data[whole:]]).tolist()))

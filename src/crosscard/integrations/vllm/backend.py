@@ -13,7 +13,6 @@ from crosscard.integrations.vllm import extension  # noqa: F401 (which applies t
 from crosscard.integrations.vllm.patches import worker_calls
 from crosscard.integrations.vllm.target import logger
 from crosscard.integrations.vllm.worker import VLLMWorker
-from crosscard.model.copies import Copies
 from crosscard.protocol import Dial, Prepare
 
 
@@ -29,9 +28,9 @@ class CrosscardEngine(WeightTransferEngine):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # A vLLM that passes the model imports this module while it loads, which is too late for the patch `loaded`.
-        for argument in (*args, *kwargs.values()):
-            if isinstance(argument, torch.nn.Module):
-                Copies.of(argument)
+        given = (*args, *kwargs.values())
+        for model in (each for each in given if isinstance(each, torch.nn.Module)):
+            worker_calls.note_loaded(model, next((each for each in given if isinstance(each, torch.device)), "cpu"))
 
     def parse_init_info(self, init_dict: object) -> object:
         return init_dict

@@ -62,16 +62,21 @@ def _ours(worker: Any) -> Any:
     return VLLMWorker.of(worker)
 
 
-@_intercept(LOADED, "load_model")
-def _load_model(worker: Any, *args: Any, **kwargs: Any) -> Any:
+def note_loaded(model: Any, where: Any) -> None:
+    """Before the model's first forward pass."""
     from crosscard.model.copies import Copies
     from crosscard.sync.codec import kernel_fault
     from crosscard.sync.device import Device
 
-    result = worker.load_model(*args, **kwargs)
-    Copies.of(worker.get_model())
-    if (device := Device(worker.model_runner.device)).is_card:
+    Copies.of(model)
+    if (device := Device(where)).is_card:
         kernel_fault(device.where, "receiver")  # compile them now, and not in the first sync
+
+
+@_intercept(LOADED, "load_model")
+def _load_model(worker: Any, *args: Any, **kwargs: Any) -> Any:
+    result = worker.load_model(*args, **kwargs)
+    note_loaded(worker.get_model(), worker.model_runner.device)
     return result
 
 
