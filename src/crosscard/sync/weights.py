@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from crosscard.errors import UsageError
+from crosscard.sync.flat import UNWRAPPED
 from crosscard.sync.format.manifest import TensorSpec, check_count, parse_manifest, some
 from crosscard.sync.modules import state_of
 
@@ -23,6 +24,8 @@ _READERS: tuple[Callable[[torch.Tensor], Any], ...] = (
 
 
 def is_sharded(tensor: object) -> bool:
+    if type(tensor) in UNWRAPPED:
+        return False
     # The module is slow to import, and whoever holds a DTensor has already done so.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)

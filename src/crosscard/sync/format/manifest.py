@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -108,13 +109,18 @@ def _parse_row(row: Sequence[Any]) -> TensorSpec:
 
 def check_cast(name: str, source: torch.dtype, wanted: torch.dtype) -> None:
     """Rounding between float formats is part of a sync; any other change of dtype is a mistake."""
-    packed = "_x2" in f"{source}{wanted}"
-    floats = source.is_floating_point and wanted.is_floating_point and not packed
-    if not (source == wanted or floats or (source.is_complex and wanted.is_complex)):
+    if not _can_cast(source, wanted):
         raise MismatchError(
             f"{name!r} is {source} on the sender and {wanted} on the receiver. "
             "Only floating-point dtypes are cast; give both sides the same dtype."
         )
+
+
+@cache
+def _can_cast(source: torch.dtype, wanted: torch.dtype) -> bool:
+    packed = "_x2" in f"{source}{wanted}"
+    floats = source.is_floating_point and wanted.is_floating_point and not packed
+    return source == wanted or floats or (source.is_complex and wanted.is_complex)
 
 
 def check_shape(name: str, sent: Sequence[int], expected: Sequence[int]) -> None:

@@ -204,6 +204,8 @@ class FusedEncoder(Encoder):
         # Where dense frames are likely, only count: a long span then costs one launch, and lists nothing in vain.
         only_count = self._pace.dense and not span.counted
         blocks = 8 * SLOT_BLOCKS if only_count else self._pace.blocks
+        if blocks // 2 < self.image.blocks - span.first <= blocks and not (only_count or span.counted):
+            blocks = max(SLOT_BLOCKS, -(-span.blocks // 2))  # nothing hides the trip of the last frame, so halve it
         if blocks < span.blocks:
             self._todo.appendleft(span._replace(first=span.first + blocks, blocks=span.blocks - blocks))
             span = span._replace(blocks=blocks)

@@ -57,7 +57,7 @@ class Settings(NamedTuple):
 
 
 CUDA = Settings(
-    gather=4, encode=4, casting=4, coding=4, linear=4, strided=8, wide=8, changes=1, wide_changes=1, write_and_measure=4
+    gather=4, encode=4, casting=2, coding=4, linear=4, strided=8, wide=8, changes=1, wide_changes=1, write_and_measure=4
 )
 XE2 = Settings(gather=4, encode=8, casting=8, coding=16, linear=4, strided=16, wide=32, changes=1, wide_changes=1)
 """Battlemage and Ponte Vecchio, whose registers hold 64 bytes."""

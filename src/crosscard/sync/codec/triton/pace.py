@@ -4,7 +4,7 @@ from crosscard.sync.codec.interface import Job
 from crosscard.sync.format.frames import MAX_DELTA_BLOCKS, SLOT_BLOCKS
 from crosscard.sync.format.image import WORDS
 
-_CHANGES_A_FRAME = 2_500_000
+_CHANGES_A_FRAME = 3_200_000
 _CHANGES_A_PACKED_FRAME = 150_000
 
 

@@ -24,7 +24,7 @@ from crosscard.sync.format.frames import MAX_DELTA_BLOCKS, delta_capacity, delta
 from crosscard.sync.format.image import BLOCK, WORDS
 from crosscard.sync.messages import Frame
 
-_LOOKS_A_BATCH = 3
+_LOOKS_A_BATCH = 2
 _MARK_BYTES = WORDS // 8
 _POINTERS = (*FLOATS, torch.uint8)
 """The dtypes of which any Triton takes a tensor as an argument."""
