@@ -31,7 +31,9 @@ from crosscard.server.gate import Gate
 from tests.vllm import models, serving
 
 CLIENTS, EQUAL = 4, 5e-3
-REQUESTS, TOKENS, ROUNDS = 64, 512, 14
+REQUESTS = 64
+ROUNDS = {512: 22, 8: 150}
+"""By the length of a sample. Short ones show what each request costs, with far less noise."""
 COST_FLAGS = ["--middleware", "benchmarks.stamps.Bypass", "--max-num-seqs", str(REQUESTS)]
 COST_FLAGS += ["--kv-cache-memory-bytes", "1G", "--max-model-len", "1024"]
 
@@ -101,13 +103,14 @@ def truth(folder, options):
 
     torch.set_num_threads(1)  # the judge's operations are tiny
     flags = [*serving.BACKEND, "--dtype", "float32", *["--enforce-eager"] * options.card]
+    # On a card, attention in float32 would otherwise multiply with 10 bits of mantissa.
     served = serving.Served(
         path,
         folder,
         *flags,
         address=folder / "sync",
         on_card=options.card,
-        **({} if options.card else serving.ONE_PROCESS),
+        **({"TRITON_F32_DEFAULT": "ieee"} if options.card else serving.ONE_PROCESS),
     )
     with served as server:
         for pause in "wait", "keep", "continue", "abort":
@@ -135,8 +138,8 @@ def truth(folder, options):
 def cost(server, version):
     """Each sample is a request of its own, which is the most work for the gate."""
 
-    def seconds(stamped):
-        body = {"max_tokens": TOKENS, "ignore_eos": True, "return_token_ids": True, "return_weight_versions": stamped}
+    def seconds(stamped, tokens):
+        body = {"max_tokens": tokens, "ignore_eos": True, "return_token_ids": True, "return_weight_versions": stamped}
         headers = {"Content-Type": "application/json"} | ({MIN_VERSION: str(version)} if stamped else {})
         bodies = [json.dumps(body | {"prompt": random.choices(range(3, 400), k=32)}) for _ in connections]
         started = time.perf_counter()
@@ -148,11 +151,25 @@ def cost(server, version):
         return taken
 
     connections = [HTTPConnection(server.url.removeprefix("http://"), timeout=300) for _ in range(REQUESTS)]
-    rounds = [{way: seconds(way) for way in (turn % 2 == 0, turn % 2 == 1)} for turn in range(1 + ROUNDS)][1:]
-    plain = statistics.median(each[False] for each in rounds)
-    low, middle, high = statistics.quantiles([each[False] / each[True] for each in rounds])
-    print(f"{REQUESTS * TOKENS / plain:,.0f} tokens a second. With stamps and the gate, {middle:.4f} times that.")
-    print(f"The middle half of {ROUNDS} rounds: {low:.4f} to {high:.4f}", flush=True)
+    for tokens, pairs in ROUNDS.items():
+        turns = ({way: seconds(way, tokens) for way in (turn % 2 == 0, turn % 2 == 1)} for turn in range(2 + pairs))
+        rounds = list(turns)[2:]
+        plain = statistics.median(each[False] for each in rounds)
+        added = [each[True] - each[False] for each in rounds]
+        middle, (low, high) = statistics.median(added), interval(added)
+        print(
+            f"{tokens} tokens: a batch takes {plain * 1e3:,.1f} ms, at {REQUESTS * tokens / plain:,.0f} tokens/s."
+            f" Stamps and the gate add {middle * 1e3:.1f} ms, or {middle / plain:.2%}"
+            f" (95%: {low * 1e3:.1f} to {high * 1e3:.1f} ms).",
+            flush=True,
+        )
+
+
+def interval(samples):
+    """The median's, by the bootstrap."""
+    draw = random.Random(0)
+    medians = [statistics.median(draw.choices(samples, k=len(samples))) for _ in range(2000)]
+    return statistics.quantiles(medians, n=40)[::38]
 
 
 if __name__ == "__main__":
