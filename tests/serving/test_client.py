@@ -51,6 +51,18 @@ def manifest(weights):
     return [(name, tensor.dtype, tensor.shape) for name, tensor in weights.items()]
 
 
+@pytest.mark.parametrize("pause", ["wait", None])
+def test_a_commit_is_answered_once_and_before_the_agents_thread_wakes(connect, pause):
+    sync, (server,) = connect("one", pause=pause, timeout=5)
+    sync.send(version(0))
+    run, woken = server.engine.run, threading.Event()
+    server.engine.run = lambda work: (run(work), woken.wait(30))[0]
+    sync.send(version(1))
+    woken.set()
+    assert sync.send(version(2)).version == 3
+    assert server.holds(2) and server.engine.agent.status.totals["syncs"] == 3
+
+
 def test_every_server_is_paused_written_and_resumed(connect):
     sync, servers = connect()
     assert sync.send(version(0)).mode == "dense"

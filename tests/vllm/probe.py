@@ -33,6 +33,11 @@ class Probe:
 
         return {"graphs": compilation_counter.num_cudagraph_captured}
 
+    def kernels_tried(self):
+        from crosscard.sync.codec import kernel_fault
+
+        return {"tried": kernel_fault.cache_info().currsize}
+
     def flip_bit(self, name):
         _bits(self.get_model().get_parameter(name))[0] ^= 1
 

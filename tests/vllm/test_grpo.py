@@ -88,3 +88,4 @@ def test_the_server_samples_from_the_trainers_policy_and_would_not_without_the_s
         assert step["crosscard/seconds"] >= step["crosscard/pause_seconds"] > 0
         assert step["crosscard/wire_bytes"] > 0
         assert step["crosscard/stages/http"] > 0
+        assert step["crosscard/stages/gather"] == 0  # as the parameters are read where they lie

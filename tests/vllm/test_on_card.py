@@ -50,6 +50,7 @@ def outputs(server):
 
 def assert_ten_deltas_equal_a_restart(job):
     with job.serve() as server, VLLMSync(server.url, delta=True) as sync:
+        assert server.rpc("kernels_tried") == [{"tried": 1}]  # as it loaded
         before = outputs(server)
         assert_exact_after_ten_deltas(sync, job.model, [server], job.trained)
         after = outputs(server)

@@ -1,0 +1,15 @@
+import pytest
+import torch
+
+from crosscard.model.holdings import fingerprint
+
+
+@pytest.mark.parametrize(("start", "size"), [(0, 0), (0, 3), (0, 200), (1, 200), (3, 203)])
+def test_it_follows_every_byte_and_not_the_address(start, size):
+    data = torch.arange(start + size, dtype=torch.uint8)[start:]
+    before = fingerprint(data)
+    assert fingerprint(data.clone()) == before
+    for index in range(size):
+        data[index] ^= 1
+        assert fingerprint(data) != before
+        data[index] ^= 1
