@@ -53,6 +53,7 @@ def test_it_outlasts_a_killed_server_and_resumes_after_a_preemption(start, tmp_p
         process.terminate()
     assert run.finish(300) == 128 + signal.SIGTERM
     assert "cut off" not in run.err and not psutil.wait_procs(everyone, 5)[1]
+    assert any(out.glob("checkpoint-*")), run.out[-3000:] + run.err
     [saved] = out.glob("checkpoint-*")
     assert not (saved / "checkpoint-is-incomplete.txt").exists()
     last = len(trained())

@@ -1,8 +1,13 @@
 """A scheduler may end the servers with the trainer. Transformers saves only between steps, which would never come."""
 
+import functools
+import time
 from typing import Any
 
 from crosscard.errors import PeerLostError
+
+_SIGNALLING_SECONDS = 1.0
+"""How much later than its servers the trainer may be signalled."""
 
 
 class Preempted(PeerLostError):
@@ -28,6 +33,27 @@ def save_if_owed(trainer: Any, error: Exception) -> None:
     """On every rank."""
     if isinstance(error, Unsaved):
         _manager(trainer).execute_jit_checkpoint()
+
+
+def save_on_failure(trainer: Any) -> None:
+    """Transformers puts its checkpoint off for some seconds, in which a judge that has gone can end the training."""
+    train, manager = trainer.train, _manager(trainer)
+    if manager is None or trainer.accelerator.num_processes > 1:  # where one rank alone cannot save
+        return
+
+    @functools.wraps(train)
+    def train_and_save(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return train(*args, **kwargs)
+        except Preempted:
+            raise
+        except Exception:
+            time.sleep(manager.kill_wait + _SIGNALLING_SECONDS)
+            if manager.is_checkpoint_requested:
+                manager.execute_jit_checkpoint()
+            raise
+
+    trainer.train = train_and_save
 
 
 def _manager(trainer: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 
 from crosscard.errors import UsageError
 from crosscard.integrations.patching import ALL_TRL, Patch
-from crosscard.integrations.trl import api_key, devices, metrics, options, overlap, trainers
+from crosscard.integrations.trl import api_key, devices, metrics, options, overlap, preemption, trainers
 from crosscard.trainer.addresses import server_urls
 
 TRAINER = Patch(
@@ -50,6 +50,7 @@ def _construct(construct: Callable[..., None], trainer: Any, *args: Any, **kwarg
             _log_versions(trainer)
         if options.overlap and not hasattr(config, "weight_sync_steps"):  # an asynchronous trainer overlaps by itself
             _overlap(trainer)
+        preemption.save_on_failure(trainer)
 
 
 @TRAINER.wraps("_BaseTrainer.log")
