@@ -1,7 +1,7 @@
 """Tries the kernels against the reference, before any weights depend on them."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ import torch
 from crosscard.sync.codec.baseline import Snapshot
 from crosscard.sync.codec.cpu.encoder import TorchEncoder
 from crosscard.sync.codec.cpu.writer import TorchWriter
-from crosscard.sync.codec.interface import Encoder, Job
+from crosscard.sync.codec.interface import Encoder, Job, Sink
 from crosscard.sync.codec.placed import place
 from crosscard.sync.codec.recorder import Recorder
 from crosscard.sync.codec.triton.encoder import FusedEncoder
@@ -25,16 +25,16 @@ from crosscard.sync.format.route import Route
 _IMAGE = Image([TensorSpec("straight", torch.int16, (72, 80)), TensorSpec("turned", torch.int16, (72, 80))])
 _CPU = Device("cpu")
 
-Version = tuple[Mapping[str, torch.Tensor], Sequence[torch.Tensor]]
-"""What is sent, and what each entry must then hold."""
+Version = tuple[Callable[[Sink, Job], object], Sequence[torch.Tensor]]
+"""The call that encodes it, and what each entry must then hold."""
 
 
 def encoder_agrees(device: Device) -> bool:
-    return _round_trip(FusedEncoder(_IMAGE, device), _CPU, _words(device.where), fused_writer=False)
+    return _words_arrive(FusedEncoder(_IMAGE, device), _CPU, fused_writer=False)
 
 
 def writer_agrees(device: Device) -> bool:
-    return _round_trip(TorchEncoder(_IMAGE, _CPU), device, _words(_CPU.where), fused_writer=True)
+    return _words_arrive(TorchEncoder(_IMAGE, _CPU), device, fused_writer=True)
 
 
 def casts_agree(device: Device, to: torch.dtype, coded: bool = False) -> bool:
@@ -47,10 +47,12 @@ def casts_agree(device: Device, to: torch.dtype, coded: bool = False) -> bool:
     def version(wide: torch.Tensor) -> Version:
         weights = dict(zip(names, (wide, wide.bfloat16(), wide.to(to)), strict=True))
         cast = [tensor.to(to) for tensor in weights.values()]
-        return WithCodes(weights, look_ups), cast + [table[each.view(torch.int16).int()] for each in cast if coded]
+        codes = [table[each.view(torch.int16).int()] for each in cast if coded]
+        return partial(encoder.encode_resident, WithCodes(weights, look_ups), weights), cast + codes
 
     encoder = FusedEncoder(Image(entries), device, lambda dtype, coded: True)
-    return _round_trip(encoder, _CPU, map(version, (values, -values)), fused_writer=False)
+    held = [_CPU.empty(size, entry.dtype) for entry in entries]
+    return _round_trip(encoder, held, map(version, (values, -values)), fused_writer=False)
 
 
 def look_up_agrees(device: Device, to: torch.dtype, source: torch.dtype) -> bool:
@@ -76,28 +78,32 @@ def _table(device: Device) -> torch.Tensor:
     return device.table(np.random.default_rng(0).integers(0, 256, TABLE, dtype=np.uint8))
 
 
-def _words(where: torch.device) -> Iterator[Version]:
+def _words_arrive(encoder: Encoder, device: Device, fused_writer: bool) -> bool:
+    """As a stream, which takes the kernels through a stage and their marks too."""
     random = np.random.default_rng(0)
     values = random.integers(-(2**15), 2**15, (2, 72, 80), dtype=np.int16)
-    for _ in range(3):
+    held = [device.empty(72 * 80, torch.int16).view(72, 80), device.empty(72 * 80, torch.int16).view(80, 72).T]
+
+    def version() -> Version:
         values[random.random(values.shape) < 0.1] ^= -12345
-        tensors = list(torch.from_numpy(values).to(where))
-        yield dict(zip(_IMAGE.indices, tensors, strict=True)), tensors
+        tensors = list(torch.from_numpy(values).to(encoder.device.where))
+        return partial(encoder.encode, enumerate(tensors)), tensors
+
+    return _round_trip(encoder, held, (version() for _ in range(3)), fused_writer)
 
 
-def _round_trip(encoder: Encoder, device: Device, versions: Iterable[Version], fused_writer: bool) -> bool:
-    """Whether a dense version and then each kind of delta arrive exactly on `device`, with equal checksums."""
-    image = encoder.image
-    held = [device.empty(math.prod(entry.shape), entry.dtype).view(entry.shape) for entry in image.entries]
-    if image is _IMAGE:
-        held[1] = held[1].view(80, 72).T
+def _round_trip(
+    encoder: Encoder, held: Sequence[torch.Tensor], versions: Iterable[Version], fused_writer: bool
+) -> bool:
+    """Whether a dense version and then each kind of delta arrive exactly in `held`, with equal checksums."""
+    image, device = encoder.image, Device(held[0].device)
     routes = [Route.whole(entry.name, tensor) for entry, tensor in zip(image.entries, held, strict=True)]
     regions = place(routes, image, {name: index for name, (index,) in image.indices.items()})
     writer = FusedWriter(regions, device) if fused_writer else TorchWriter(image, regions, device, None)
     sink, snapshot = Recorder(encoder.device), Snapshot(encoder.device.empty(image.padded))
-    for number, (weights, expected) in enumerate(versions):
+    for number, (encode, expected) in enumerate(versions):
         sink.clear()
-        encoder.encode_resident(weights, weights, sink, Job(snapshot, compare=number > 0, xor=number > 1, limit=1.0))
+        encode(sink, Job(snapshot, compare=number > 0, xor=number > 1, limit=1.0))
         sums = encoder.totals(sink)
         for frame, payload in sink.frames:
             writer.write(frame, payload.to(device.where), measure=True)
