@@ -10,6 +10,7 @@ KV_CACHE = "kv_cache"
 """The attribute in which a layer holds its part of the KV cache, which is large and may be asleep."""
 
 _DEPTH = 4
+_CHUNK_LONGS = 1 << 21
 
 
 class Holding(NamedTuple):
@@ -79,4 +80,5 @@ def fingerprint(tensor: torch.Tensor) -> int:
     data = bits(tensor.data)
     whole = len(data) // 8 * 8
     longs = (data[:whole].clone() if data.storage_offset() % 8 else data[:whole]).view(torch.int64)
-    return hash((int(longs.sum()), *torch.cat([data[:64], data[whole:]]).tolist()))
+    parts = [part for chunk in longs.split(_CHUNK_LONGS) for part in (chunk.sum().view(1), chunk[:8])]
+    return hash(tuple(torch.cat([*parts, data[whole:].long()]).tolist()))
