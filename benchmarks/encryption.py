@@ -7,13 +7,13 @@ import argparse
 import contextlib
 import multiprocessing
 import secrets
-import socket
 import statistics
 
 import torch
 
 import crosscard
 from benchmarks.hosts import ADDRESSES, enter, two_hosts
+from crosscard.link.address import free_port
 from crosscard.sync.transport import tls
 
 TRANSPORTS = ("gloo", "tls")
@@ -40,8 +40,7 @@ def receive(options, host, addresses, token):
 
 
 def free_address(host):
-    with socket.create_server((host, 0)) as probe:
-        return f"tcp://{host}:{probe.getsockname()[1]}"
+    return f"tcp://{host}:{free_port(host)}"
 
 
 def main(options):

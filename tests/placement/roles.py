@@ -73,7 +73,9 @@ class Run:
 
     def pid(self, role):
         prefix = f"[{role}] pid "
-        return int(wait_until(lambda: self.out.partition(prefix)[2].partition("\n")[0]))
+        wait_until(lambda: prefix in self.out or self.launcher.poll() is not None)
+        assert prefix in self.out, f"the run ended before its {role} began"
+        return int(self.out.partition(prefix)[2].partition("\n")[0])
 
     def survivors(self):
         everyone = psutil.process_iter(["environ"])
@@ -92,3 +94,5 @@ class Run:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         self.launcher.wait()
+        for file in self._files:  # pytest shows this if the test has failed
+            print(f"The run's std{file.suffix[1:]}:", file.read_bytes()[-4000:].decode(errors="replace"))

@@ -1,7 +1,6 @@
 """Lets Ray actors find each other for a sync."""
 
 import secrets
-import socket
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,12 +20,11 @@ class Rendezvous:
     @classmethod
     def here(cls, *, network: bool = False) -> "Rendezvous":
         """A free port on this node, and a new token. Only with `network` can actors on other nodes reach it."""
-        from crosscard.link.address import family_of
+        from crosscard.link.address import free_port
 
         node = _this_node()
         host = _ray().util.get_node_ip_address() if network else "127.0.0.1"
-        with socket.create_server((host, 0), family=family_of(host)) as probe:
-            port = probe.getsockname()[1]
+        port = free_port(host)
         address = f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
         return cls(address, secrets.token_hex(32), None if network else node)
 

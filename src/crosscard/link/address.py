@@ -1,7 +1,9 @@
 """Sync addresses, and who may use them."""
 
+import errno
 import ipaddress
 import os
+import random
 import re
 import socket
 import stat
@@ -17,6 +19,8 @@ MAX_PATH = 107
 HANDSHAKE_MESSAGE = 4096
 """The most a peer may send in one message until it has proved the token."""
 
+# Above those of Ray's workers, and below torchrun's and the ones that Linux hands out.
+_QUIET_PORTS = range(20000, 25000)
 # Another scheme, or a host and port with none, would quietly become a file in the working folder.
 _NO_PATH = re.compile(r"\0|^(?!tcp://).*://|^[^/]+:\d+\s*$")
 
@@ -101,6 +105,19 @@ def default_address(name: str) -> str:
 
 def family_of(host: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+def free_port(host: str) -> int:
+    """For a listener that comes later. A port of the kernel's choice may by then have gone to any other socket."""
+    for port in random.SystemRandom().sample(_QUIET_PORTS, 100):  # a trainer's ranks may share a seed
+        try:
+            socket.create_server((host, port), family=family_of(host)).close()
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+        else:
+            return port
+    raise UsageError(f"{host} has no free port from {_QUIET_PORTS[0]} to {_QUIET_PORTS[-1]}. Stop what holds them.")
 
 
 def check_same_user(sock: socket.socket) -> None:

@@ -1,11 +1,11 @@
 """The benchmark's server: its command, and the settings that the rows share with it."""
 
 import re
-import socket
 import sys
 from importlib.metadata import version
 
 from crosscard.bench.rows import Row
+from crosscard.link.address import free_port
 from crosscard.placement.server import BENCH_EXTENSION
 
 REQUESTS = 16
@@ -21,8 +21,7 @@ def vllm_release() -> tuple[int, ...]:
 
 def serve() -> list[str]:
     """It serves the config.json in its working folder."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port("127.0.0.1")
     # The model's path is part of the key of vLLM's compile cache, so it must not name the temporary folder.
     return [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", "./", "--port", str(port)]
 
