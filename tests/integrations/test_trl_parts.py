@@ -9,7 +9,7 @@ import torch
 
 import crosscard
 from crosscard import MismatchError, PeerLostError, Report, UsageError
-from crosscard.integrations.trl import devices, metrics, preemption, trainer
+from crosscard.integrations.trl import devices, metrics, trainer
 from crosscard.integrations.trl.block import SpooledBlock, StreamedBlock
 from crosscard.integrations.trl.watch import Watch
 from crosscard.trainer.guard import PolicyGuard
@@ -20,27 +20,6 @@ from tests.vllm import models
 def clean_environment(monkeypatch):
     for name in (*devices._MASKS, "CROSSCARD_TRAINER_CARDS", "CROSSCARD_SERVER_URL", "LOCAL_RANK", "LOCAL_WORLD_SIZE"):
         monkeypatch.delenv(name, raising=False)
-
-
-@pytest.mark.parametrize("signalled", [True, False])
-def test_a_failure_just_after_sigterm_still_leaves_the_checkpoint(signalled, tmp_path, monkeypatch):
-    from transformers.trainer_jit_checkpoint import CheckpointManager
-
-    def train():
-        if signalled:
-            manager._sigterm_handler(None, None)
-        raise ConnectionError("The judge has gone.")
-
-    monkeypatch.setattr(preemption, "_SIGNALLING_SECONDS", 1.0 * signalled)
-    saved, owner = [], SimpleNamespace(train=train, model=None, state=SimpleNamespace(global_step=8))
-    manager = CheckpointManager(owner, kill_wait=0.05)
-    owner.accelerator = SimpleNamespace(num_processes=1)
-    owner.callback_handler = SimpleNamespace(callbacks=[SimpleNamespace(jit_manager=manager)])
-    owner._get_output_dir, owner._save_checkpoint = lambda trial: tmp_path, lambda model, trial: saved.append(8)
-    preemption.save_on_failure(owner)
-    with pytest.raises(ConnectionError):
-        owner.train()
-    assert saved == [8] * signalled
 
 
 def test_an_old_trl_is_refused_by_its_version(monkeypatch):

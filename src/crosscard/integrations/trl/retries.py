@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from crosscard.errors import PeerLostError, untagged
-from crosscard.integrations.trl import preemption, trainers
+from crosscard.integrations.trl import trainers
 from crosscard.integrations.trl.connection import Behind, connection_of
 
 T = TypeVar("T")
@@ -38,7 +38,6 @@ def together(generation: Any, attempt: Callable[[], T], send_again: Callable[[],
         if verdict[0] is None:
             return result
         if isinstance(verdict[0], Exception):
-            preemption.save_if_owed(trainers.owner_of(generation), verdict[0])
             raise verdict[0]
         if verdict[0] == "send" and send_again:
             send_again()
@@ -70,8 +69,6 @@ def generating(client: Any, generate: Callable[[], T], prompts: Sequence[Any], n
             send = trainers.sender_of(trainer) if trainer and trainers.runs_alone(trainer) else None
             verdict = _recover(client, failure, tried := tried + 1)
             if isinstance(verdict, Exception):
-                if send:
-                    preemption.save_if_owed(trainer, verdict)
                 raise verdict from None
             if verdict == "send":
                 if send is None:
