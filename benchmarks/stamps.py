@@ -9,6 +9,7 @@ it moves each boundary between two spans by so many tokens. `--cost` needs a car
 
 import argparse
 import json
+import math
 import random
 import statistics
 import sys
@@ -73,6 +74,7 @@ def number(token):
 @torch.no_grad()
 def judge(model, head, choices, shift):
     found = Counter(dict.fromkeys(["choices", "mixed", "tokens", "unstamped", "false", "as a neighbour's"], 0))
+    widest, nearest = 0.0, math.inf
     for prompt, tokens, top, spans in choices:
         for before, after in pairwise(spans):
             before["end"] = after["start"] = min(before["end"] + shift, after["end"])
@@ -83,8 +85,10 @@ def judge(model, head, choices, shift):
         states = model.model(torch.tensor([prompt + tokens])).last_hidden_state[0, len(prompt) - 1 :]
         for state, given, version in zip(states, top, versions, strict=False):
             scores = (torch.stack([head(version + step) for step in (0, -1, 1)]) @ state).log_softmax(-1)
-            agrees = (scores[:, list(given)] - torch.tensor(list(given.values()))).abs().amax(1) < EQUAL
-            found.update({"false": not agrees[0], "as a neighbour's": bool(agrees[1:].any())})
+            own, *others = (scores[:, list(given)] - torch.tensor(list(given.values()))).abs().amax(1).tolist()
+            found.update({"false": not own < EQUAL, "as a neighbour's": min(others) < EQUAL})
+            widest, nearest = max(widest, own), min(nearest, *others)
+    print(f"within {widest:.2g} of their own version, and no nearer than {nearest:.2g} to a neighbour: ", end="")
     return found
 
 
