@@ -18,8 +18,8 @@ from tests.sync.remote import Remote, digest
 NATIVE = {"cuda": "nccl", "xpu": "xccl"}[CARD]
 CASES = [
     ("shm", "cpu"),
-    ("tls", "cpu"),
-    ("gloo", "cpu"),
+    pytest.param(("tls", "cpu"), marks=pytest.mark.slow),
+    pytest.param(("gloo", "cpu"), marks=pytest.mark.slow),
     pytest.param(("shm", CARD), marks=pytest.mark.gpu),
     pytest.param(("tls", CARD), marks=pytest.mark.gpu),
     pytest.param(("gloo", CARD), marks=pytest.mark.gpu),
