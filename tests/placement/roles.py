@@ -72,10 +72,13 @@ class Run:
         return self._files[1].read_text()
 
     def pid(self, role):
-        prefix = f"[{role}] pid "
-        wait_until(lambda: prefix in self.out or self.launcher.poll() is not None)
-        assert prefix in self.out, f"the run ended before its {role} began"
-        return int(self.out.partition(prefix)[2].partition("\n")[0])
+        def printed():
+            ended = self.launcher.poll() is not None
+            found = self.out.partition(f"[{role}] pid ")[2].partition("\n")[0]
+            assert found or not ended, f"the run ended before its {role} began"
+            return found
+
+        return int(wait_until(printed))
 
     def survivors(self):
         everyone = psutil.process_iter(["environ"])

@@ -66,11 +66,11 @@ def generating(client: Any, generate: Callable[[], T], prompts: Sequence[Any], n
         try:
             return generate()
         except PeerLostError as failure:
-            send = trainers.sender_of(trainer) if trainer and trainers.runs_alone(trainer) else None
             verdict = _recover(client, failure, tried := tried + 1)
             if isinstance(verdict, Exception):
                 raise verdict from None
             if verdict == "send":
+                send = trainers.sender_of(trainer) if trainer and trainers.runs_alone(trainer) else None
                 if send is None:
                     raise
                 send()
