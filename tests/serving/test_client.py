@@ -228,6 +228,29 @@ def test_by_default_one_lost_server_fails_the_sync_for_all(connect):
     assert not one.paused
 
 
+@pytest.mark.parametrize("moment", ["Dial", "pause", "Commit", "resume"])
+def test_an_engine_that_fails_in_its_own_words_is_a_lost_server(connect, moment):
+    def fail():
+        raise RuntimeError("Executor failed.")  # as vLLM's does once a worker has died
+
+    sync, (server,) = connect("one")
+    server.before[moment] = fail
+    with pytest.raises(PeerLostError, match="Executor failed"):
+        sync.send(version(0))
+
+
+def test_a_worker_that_is_shut_down_while_it_stages_is_a_lost_server(connect):
+    def shut_down():
+        wait_until(staging.is_set)
+        server.worker.close()
+
+    sync, (server,) = connect("one")
+    sync.send(version(0))
+    server.worker._stager._on_stage = (staging := threading.Event()).set
+    with pytest.raises(PeerLostError):
+        sync.send(stream(version(1), shut_down), manifest(version(1)))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
 @pytest.mark.parametrize("moment", ["before", "staging", "pause", "Commit", "resume"])

@@ -195,6 +195,32 @@ def test_closing_ends_a_sync_and_frees_the_address(address, by):
     assert not os.path.exists(address)
 
 
+@pytest.mark.parametrize("closed", ["sender", "receiver"])
+def test_a_side_that_is_closed_during_a_sync_is_a_lost_peer_to_the_other(address, closed):
+    """Each is closed from the other's thread, so it is sure to be waiting."""
+
+    class Closing(Loader):
+        def load(self, tensors):
+            if closed == "sender":
+                pair.sender.close()
+            super().load(tensors)
+
+    def stream():
+        *first, last = backwards(many())
+        yield from first
+        if closed == "receiver":
+            pair.receivers[0].close()
+        yield last
+
+    with Pair(address, Closing()) as pair, pytest.raises(CrosscardError) as failure:
+        pair.sync(stream(), [(name, w.dtype, w.shape) for name, w in many().items()])
+    errors = {"sender": failure.value, "receiver": pair.outcomes[0]}
+    assert isinstance(errors.pop(closed), UsageError)
+    (other,) = errors.values()
+    assert isinstance(other, PeerLostError)
+    assert str(other).endswith("was closed during a sync. (finding: sync-failed)")
+
+
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_can_neither_use_nor_close_its_parents_sender(address):
     def child():

@@ -96,10 +96,12 @@ class Agent:
             if isinstance(call, Prepare):
                 return self._prepare(call)
             return self.engine.run(partial(self._ask, call))
-        except Exception as error:
-            if not isinstance(error, CrosscardError):
-                self.logger.exception("crosscard could not answer its trainer")
+        except CrosscardError as error:
             return Answer.failed(error, self.status)
+        except Exception as error:  # workers never raise, so this is the engine's own, as when one of them has died
+            self.logger.exception("crosscard could not answer its trainer")
+            lost = PeerLostError(f"The server's engine failed ({type(error).__name__}: {error}). See its log.")
+            return Answer.failed(lost, self.status)
 
     def watch(self, after: bool) -> None:
         """Within `Engine.run`, on both sides of someone else's call to the workers, which may change the weights."""

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import torch
 
-from crosscard.errors import DeadlineError, ResourceError, UsageError
+from crosscard.errors import DeadlineError, PeerLostError, ResourceError, UsageError, untagged
 from crosscard.link.address import Address
 from crosscard.link.descriptors import descriptor_shortage, lacks_descriptors
 from crosscard.link.waiting import Waiter
@@ -138,7 +138,9 @@ class Side(ABC):
             self._waiter.interruption = None
 
     def _fail(self, error: BaseException) -> None:
-        if self._abandon(error):
+        # Only this side's caller can have misused it. To the peer, a side that is closed has left.
+        left = self._closed and isinstance(error, UsageError)
+        if self._abandon(PeerLostError(untagged(str(error))) if left else error):
             # A stream's own exception carries it too, so that one handler serves every failure.
             vars(error)["weights_touched"] = True
         self._unsettled = False

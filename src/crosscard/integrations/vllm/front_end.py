@@ -4,7 +4,8 @@ import asyncio
 import inspect
 import math
 import secrets
-from typing import Any
+from collections.abc import Awaitable
+from typing import Any, TypeVar
 
 import msgspec
 import vllm
@@ -22,6 +23,8 @@ from crosscard.integrations.vllm.patches.probe_alone import OWN_REQUEST
 from crosscard.protocol import Answer, Call, Decoded, Generate, Status, joined
 from crosscard.server.gate import FrontEnd
 
+T = TypeVar("T")
+
 _ANSWER = msgspec.msgpack.Decoder(Answer)
 _ALIVE_SECONDS = 0.25
 _ANY_VOCABULARY = 1 << 24
@@ -36,14 +39,18 @@ class VLLMFrontEnd(FrontEnd):
         self._engine = ClientEngine.of(client) if pauses_in_front_end() else None
 
     async def ask_agents(self, call: Call) -> Answer:
-        asked = asyncio.ensure_future(self._ask(call))
-        # vLLM never answers for an engine that has died.
-        while not (await asyncio.wait([asked], timeout=_ALIVE_SECONDS))[0]:
-            if self._client.errored:
-                asked.cancel()
-                raise PeerLostError("The server's engine has died. See its log, and start it again.")
-        if (error := asked.exception()) and self._client.errored:
-            raise PeerLostError("The server's engine has died. See its log, and start it again.") from error
+        return await self._while_alive(self._ask(call))
+
+    async def generate(self, call: Generate) -> Decoded:
+        return await self._while_alive(self._generate(call))
+
+    async def _while_alive(self, work: Awaitable[T]) -> T:
+        """For an engine that has died, vLLM raises errors of its own, or never answers."""
+        asked = asyncio.ensure_future(work)
+        while not (asked.done() or self._client.errored):
+            await asyncio.wait([asked], timeout=_ALIVE_SECONDS)
+        if asked.cancel() or (asked.exception() and self._client.errored):
+            raise PeerLostError("The server's engine has died. See its log, and start it again.")
         return asked.result()
 
     async def _ask(self, call: Call) -> Answer:
@@ -71,7 +78,7 @@ class VLLMFrontEnd(FrontEnd):
             refusal=patching.refusal(patches) or self._obstacle(),
         )
 
-    async def generate(self, call: Generate) -> Decoded:
+    async def _generate(self, call: Generate) -> Decoded:
         config = self._client.vllm_config
         if str(mode := config.model_config.logprobs_mode).endswith("logits"):
             raise UsageError(
