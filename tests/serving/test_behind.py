@@ -44,6 +44,19 @@ def test_a_restarted_server_answers_from_the_last_version_while_the_trainer_is_i
     assert one.calls.count("pause") == 3
 
 
+def test_an_engine_that_outlives_its_front_end_is_not_taken_for_the_restarted_server(connect):  # noqa: F811
+    sync, (server,) = connect("one")
+    sync.send(version(0))
+    orphan = server.engine
+    orphan.is_orphaned = lambda: True
+    wait_until(lambda: not orphan.agent.status.trainer)
+    server._start()
+    assert request(server) == (200, '"1"') and server.holds(0)
+    sync.send(version(1))
+    assert server.holds(1) and orphan.label == "1"
+    orphan.worker.close()
+
+
 def test_a_server_that_is_added_is_caught_up_at_once(connect):  # noqa: F811
     sync, _ = connect("one")
     sync.send(version(0))

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 
-from crosscard import CrosscardError, PeerLostError, UsageError, VLLMSync
+from crosscard import PeerLostError, UsageError, VLLMSync
 from tests.contract.servers import ServerContract
 from tests.contract.trainer import backwards
 from tests.contract.vllm import Observed
@@ -231,10 +231,21 @@ def test_a_worker_killed_between_writes_fails_the_sync_at_once(servers, path):
 
     with VLLMSync(server.url, address=server.address) as sync:
         sync.send(weights)
-        with pytest.raises(CrosscardError) as failure:
+        with pytest.raises(PeerLostError) as failure:
             sync.send(interrupted(backwards(weights), 0.5, kill), manifest(weights))
     assert time.monotonic() - killed[0] < 5
     assert failure.value.weights_touched
+
+
+def test_an_engine_whose_front_end_was_killed_takes_no_more_syncs(servers, path):
+    """The last to use this server too. vLLM leaves its engine running."""
+    server, weights = servers[0], models.load(path).state_dict()
+    with VLLMSync(server.url, address=server.address) as sync:
+        sync.send(weights)
+        (front_end := server.process("front end")).kill()
+        front_end.wait(60)
+        with pytest.raises(PeerLostError):
+            sync.send(weights)
 
 
 def test_a_server_that_does_not_use_the_plugin_is_unchanged_and_refused(path, folder):

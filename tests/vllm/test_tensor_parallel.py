@@ -11,12 +11,14 @@ import random
 import socket
 import threading
 import time
+from functools import partial
 
 import psutil
 import pytest
 import torch
 
 from crosscard import CrosscardError, DeadlineError, MismatchError, PeerLostError, UsageError, VLLMSync
+from crosscard.link.waiting import in_background
 from tests.vllm import doomed_trainer, models
 from tests.vllm.doomed_trainer import VERSIONS, interrupted, manifest, version
 from tests.vllm.serving import BACKEND, PROBE, Served, assert_exact_after_ten_deltas
@@ -26,6 +28,8 @@ FAULTS = int(os.environ.get("CROSSCARD_TEST_FAULTS", "4"))
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900 + 60 * FAULTS)]
 TOKENS = [464, 2068, 7586, 21831, 18045, 625, 262, 16931, 3290, 13]
 SHORT_TIMEOUT = 8
+ENGINE = ("Worker_TP1", "EngineCore", "Worker_TP0")
+"""The processes that a sync waits for."""
 
 
 @pytest.fixture(scope="module")
@@ -314,14 +318,13 @@ def sync_until_struck(sync, saved, blow, share):
     return failure.value, time.monotonic() - struck[0]
 
 
-def server_faults(count, seed):
-    """Each of the server's processes in turn, in delta and dense syncs, at seeded moments."""
-    seeded = random.Random(seed)
-    parts = itertools.product((True, False), ("Worker_TP1", "EngineCore", "front end", "Worker_TP0"))
+def server_faults(processes, count, seed):
+    """Each of `processes` in turn, in delta and dense syncs, at seeded moments."""
+    seeded, parts = random.Random(seed), itertools.product((True, False), processes)
     return [(delta, part, seeded.random()) for delta, part in itertools.islice(itertools.cycle(parts), count)]
 
 
-@pytest.mark.parametrize(("delta", "part", "share"), server_faults(FAULTS // 2, seed=7))
+@pytest.mark.parametrize(("delta", "part", "share"), server_faults(ENGINE, FAULTS // 2, seed=7))
 @pytest.mark.wide
 def test_a_frozen_server_fails_the_sync_at_its_deadline(server, saved, outputs, delta, part, share):
     victim = server.process(part)
@@ -342,15 +345,32 @@ def test_a_frozen_server_fails_the_sync_at_its_deadline(server, saved, outputs, 
     assert server.generate(TOKENS, 4) == outputs[1]
 
 
+def test_a_frozen_front_end_holds_up_no_sync(server, saved, outputs, sync):
+    sync.send(version(saved, 0))
+    (front_end := server.process("front end")).suspend()
+    try:
+        assert sync.send(version(saved, 1)).mode == "delta"
+    finally:
+        front_end.resume()
+    assert server.generate(TOKENS, 4) == outputs[1]
+
+
 def test_a_killed_server_fails_the_sync_at_once(server, saved, outputs):
-    """Last, as it ends the server."""
-    faults = server_faults(FAULTS // 4, seed=8)
+    """Last, as it ends the server. A request of the policy check's is under way too."""
+
+    def decode_on_and_on(asked):
+        while True:
+            asked.decode(TOKENS, 2, seed=0)
+
+    faults = server_faults((*ENGINE, "front end"), FAULTS // 4, seed=8)
     for number, (delta, part, share) in enumerate(faults, 1):
         with VLLMSync(server.url, address=server.address, delta=delta) as sync:
+            decoding = in_background(partial(decode_on_and_on, sync.servers[0]))
             error, seconds = sync_until_struck(sync, saved, server.process(part).kill, share)
             print(f"killed {part}: {seconds:.2f} s to {error!r}")
             assert isinstance(error, PeerLostError)
             assert seconds < 5
+            assert isinstance(decoding.exception(60), PeerLostError)
             if number < len(faults):  # a start takes a minute; test_servers.py has one in every run
                 server.kill()
                 server.start().wait()

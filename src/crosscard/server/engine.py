@@ -49,6 +49,10 @@ class Engine(ABC):
     def resume(self) -> None:
         """Generate again, even if a pause is still draining."""
 
+    def is_orphaned(self) -> bool:
+        """From any thread: whether it has outlived its front end, so that no request can reach it."""
+        return False
+
     def agree(self, willing: bool) -> bool:
         """Whether every engine in lockstep is willing. All must ask at once."""
         return willing

@@ -18,6 +18,7 @@ from crosscard.link.channel import Channel
 from crosscard.link.dialer import authenticate, knock
 from crosscard.link.waiting import Waiter, start_daemon
 from crosscard.protocol import Answer, Ask, Call, Commit, Expect, Join, Reply, Status, Version
+from crosscard.server.engine import Engine
 from crosscard.text import printable
 
 _RETRY_SECONDS = 1.0
@@ -27,6 +28,7 @@ _CONNECT_SECONDS = 3.0
 
 class Owner(Protocol):
     id: str
+    engine: Engine
     version: Version | None
     logger: logging.Logger
 
@@ -101,8 +103,12 @@ class Tether:
             with suppress(OSError):
                 channel.socket.shutdown(socket.SHUT_RDWR)
 
+    def _goes_on(self) -> bool:
+        """A trainer would go on syncing to an orphan, and take the server that replaces it for another's."""
+        return not (self._closed or self._agent.engine.is_orphaned())
+
     def _run(self) -> None:
-        while not self._closed:
+        while self._goes_on():
             self._wake.clear()
             began = time.monotonic()
             try:
@@ -148,7 +154,7 @@ class Tether:
     def _serve(self, channel: Channel) -> None:
         channel.peer, poller = "the trainer", select.poll()
         poller.register(channel.socket, select.POLLIN)
-        while not self._closed:
+        while self._goes_on():
             self.refresh()
             if (message := channel.poll()) is None:
                 poller.poll(1000 * _RETRY_SECONDS)

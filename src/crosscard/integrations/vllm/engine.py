@@ -1,6 +1,7 @@
 """vLLM's engine, as an `Agent` drives it."""
 
 import asyncio
+import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -33,6 +34,7 @@ class CoreEngine(Engine):
 
     def __init__(self, core: Any) -> None:
         self._core, self.agent = core, Agent(self, logger)
+        self._parent = os.getppid()
         self.in_lockstep = getattr(core, "dp_group", None) is not None
         stamps.label(core.scheduler, NO_VERSION)
         self.resuming = False
@@ -128,6 +130,9 @@ class CoreEngine(Engine):
             self._core.resume_scheduler()
         finally:
             self.resuming = False
+
+    def is_orphaned(self) -> bool:
+        return os.getppid() != self._parent  # vLLM's engines run on when the process that started them is killed
 
     def agree(self, willing: bool) -> bool:
         from vllm.config import ParallelConfig
