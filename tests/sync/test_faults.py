@@ -21,6 +21,7 @@ from crosscard.link.messages import Failure
 from crosscard.sync.device import Device
 from crosscard.sync.format.frames import SLOTS
 from crosscard.sync.sender.outlet import Outlet
+from crosscard.sync.weights import manifest_of
 from tests.sync.pairs import Pair, assert_same, model, noise, nudge
 from tests.sync.shards import Loader
 from tests.sync.wire import connect, hello
@@ -122,7 +123,7 @@ def test_a_stream_is_run_to_its_end_whatever_fails(address):
     send(sender, "is closed")
     with Pair(address, Failing()) as pair:
         pair.threads.submit(pair.receivers[0].receive)
-        send(pair.sender, "the server's own fault", [(name, w.dtype, w.shape) for name, w in many().items()])
+        send(pair.sender, "the server's own fault", manifest_of(many()))
 
 
 def test_running_out_of_memory_while_encoding(address, device, monkeypatch):
@@ -213,7 +214,7 @@ def test_a_side_that_is_closed_during_a_sync_is_a_lost_peer_to_the_other(address
         yield last
 
     with Pair(address, Closing()) as pair, pytest.raises(CrosscardError) as failure:
-        pair.sync(stream(), [(name, w.dtype, w.shape) for name, w in many().items()])
+        pair.sync(stream(), manifest_of(many()))
     errors = {"sender": failure.value, "receiver": pair.outcomes[0]}
     assert isinstance(errors.pop(closed), UsageError)
     (other,) = errors.values()

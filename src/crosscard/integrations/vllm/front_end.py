@@ -49,7 +49,8 @@ class VLLMFrontEnd(FrontEnd):
         asked = asyncio.ensure_future(work)
         while not (asked.done() or self._client.errored):
             await asyncio.wait([asked], timeout=_ALIVE_SECONDS)
-        if asked.cancel() or (asked.exception() and self._client.errored):
+        if not asked.done() or (asked.exception() and self._client.errored):
+            asked.cancel()
             raise PeerLostError("The server's engine has died. See its log, and start it again.")
         return asked.result()
 
