@@ -13,7 +13,9 @@ from crosscard import Receiver, Sender
 @contextlib.contextmanager
 def only_free(count):
     before, taken = resource.getrlimit(resource.RLIMIT_NOFILE), []
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(map(int, os.listdir("/proc/self/fd"))) + 100, before[1]))
+    # With only the standard streams allowed, none comes free when another test's thread closes its own.
+    limit = max(map(int, os.listdir("/proc/self/fd"))) + 100 if count else 3
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, before[1]))
     with contextlib.suppress(OSError):
         while True:
             taken.append(os.open(os.devnull, os.O_RDONLY))
