@@ -33,7 +33,7 @@ from tests.vllm import models, serving
 
 CLIENTS, EQUAL = 4, 5e-3
 REQUESTS = 64
-ROUNDS = {512: 22, 8: 150}
+ROUNDS = {512: 14, 8: 150}
 """By the length of a sample. Short ones show what each request costs, with far less noise."""
 COST_FLAGS = ["--middleware", "benchmarks.stamps.Bypass", "--max-num-seqs", str(REQUESTS)]
 COST_FLAGS += ["--kv-cache-memory-bytes", "1G", "--max-model-len", "1024"]

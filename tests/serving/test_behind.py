@@ -185,3 +185,28 @@ def test_a_stream_is_stamped_wherever_its_pieces_are_cut(tmp_path, monkeypatch):
     spans = [json.loads(event[6:])["choices"][0]["weight_versions"] for event in events[:2]]
     assert spans == [None, [{"version": "7", "start": 0, "end": 3}, {"version": "8", "start": 3, "end": 4}]]
     assert events[2:] == ["data: [DONE]", ""]
+
+
+def test_the_requests_of_a_burst_share_one_look_and_pass_together(connect, monkeypatch):  # noqa: F811
+    sync, (server,) = connect("one")
+    sync.send(version(0))
+    looks, passed, ask = [], [], server.front_end.ask_agents
+    monkeypatch.setattr(server.front_end, "ask_agents", lambda call: looks.append(len(passed)) or ask(call))
+    monkeypatch.setattr(gate, "_GATHER_SECONDS", 60)
+
+    async def receive():
+        return {"type": "http.request", "body": b"{}"}
+
+    async def app(scope, receive, send):
+        passed.append(scope)
+
+    async def burst():
+        one_gate, serving = gate.Gate(server.front_end), []
+        for _ in range(8):
+            scope = {"type": "http", "method": "POST", "path": "/v1/completions", "headers": []}
+            serving.append(asyncio.ensure_future(one_gate.serve(asgi.Request(scope, receive, None), app)))
+            await asyncio.sleep(0)
+        await asyncio.gather(*serving)
+
+    asyncio.run(burst())
+    assert (looks, len(passed)) == ([0], 8)

@@ -15,6 +15,7 @@ from crosscard.server import asgi, metrics, stamps
 
 HOLD_SECONDS = 300.0
 _LOOK_SECONDS = 0.02
+_GATHER_SECONDS = 0.02
 _GENERATING = re.compile(
     r"/(v1/(?!crosscard$|(un)?load_lora_adapter$|(de)?tokenize$|.*/(cancel|render|count_tokens)$)|v2/|cohere/|api/"
     r"|(inference/v1/|vertex_)?generate$|invocations$|pooling$|classify$|score$|rerank$|encode$)"
@@ -63,7 +64,7 @@ class Gate:
 
     def __init__(self, front_end: FrontEnd) -> None:
         self._front_end = front_end
-        self._held = 0
+        self._held = self._asked = 0
         self._looking = asyncio.Lock()
         self._next_look: asyncio.Future[Answer] | None = None
         self._totals = {"held_requests": 0.0, "refused_requests": 0.0}
@@ -116,12 +117,19 @@ class Gate:
 
     async def _look(self) -> Status:
         """A look that begins after this call. The requests of a burst share one, as each look interrupts the engine."""
+        self._asked += 1
         if self._next_look is None:
             self._next_look = asyncio.ensure_future(self._look_in_turn())
         return (await asyncio.shield(self._next_look)).checked("The engine").status
 
     async def _look_in_turn(self) -> Answer:
         async with self._looking:
+            # A burst that is split reaches the engine in parts, and each part costs it a slow step.
+            seen, deadline = 0, time.monotonic() + _GATHER_SECONDS
+            while seen != self._asked and time.monotonic() < deadline:
+                seen = self._asked
+                await asyncio.sleep(0)  # in which the server reads its sockets
+                await asyncio.sleep(0)  # and in which their requests come here
             self._next_look = None
             return await self._front_end.ask_agents(Look())
 

@@ -22,6 +22,11 @@ class _Wish(msgspec.Struct):
     return_weight_versions: bool = False
 
 
+_WISH = msgspec.json.Decoder(_Wish)
+_REPLY = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_CHOICES = msgspec.json.Decoder(list[dict[str, msgspec.Raw]])
+
+
 class Stamps:
     """The spans of one HTTP request, by choice. The server's integration fills them in as tokens come."""
 
@@ -45,8 +50,8 @@ class Stamps:
         """A reply, or a line of a stream. What is not a choice's own is not even parsed, as it can be megabytes."""
         prefix = _EVENT if text.startswith(_EVENT) else b""
         try:
-            reply: dict[str, Any] = msgspec.json.decode(text[len(prefix) :], type=dict[str, msgspec.Raw])
-            choices: list[dict[str, Any]] = msgspec.json.decode(reply["choices"], type=list[dict[str, msgspec.Raw]])
+            reply: dict[str, Any] = _REPLY.decode(text[len(prefix) :])
+            choices: list[dict[str, Any]] = _CHOICES.decode(reply["choices"])
         except (msgspec.MsgspecError, KeyError):
             return text
         for choice in choices:
@@ -71,6 +76,6 @@ async def serve(request: asgi.Request, app: asgi.App) -> None:
 
 def _asks(body: bytes) -> bool:
     try:
-        return FIELD.encode() in body and msgspec.json.decode(body, type=_Wish).return_weight_versions
+        return FIELD.encode() in body and _WISH.decode(body).return_weight_versions
     except msgspec.MsgspecError:  # which the route will say
         return False
