@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from crosscard.sync.modules import kinds_in, state_of
+from crosscard.sync.modules import plain_state_of, state_of
 
 
 class Renames(nn.Linear):
@@ -43,11 +43,16 @@ def with_a_method(layer):
         lambda: with_a_method(nn.Linear(2, 2)),
     ],
 )
-def test_the_walks_agree_with_torchs(make):
+def test_the_walk_agrees_with_torchs(make):
     shared = nn.BatchNorm1d(2)
     shared.register_buffer("passing", torch.ones(1), persistent=False)
     model = nn.Sequential(shared, nn.ModuleDict({"odd": make(), "absent": None}), shared)
     state, expected = state_of(model), model.state_dict(keep_vars=True)
     assert list(state) == list(expected)
     assert all(state[name].data_ptr() == expected[name].data_ptr() for name in state)
-    assert kinds_in(model) == set(map(type, model.modules()))
+
+
+def test_the_walk_gives_up_at_a_layer_of_a_kind_that_is_named():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Sequential(nn.BatchNorm1d(2)))
+    assert list(plain_state_of(model, unless=(nn.Conv1d,))) == list(model.state_dict())
+    assert plain_state_of(model, unless=(nn.Conv1d, nn.modules.batchnorm._BatchNorm)) is None

@@ -11,7 +11,6 @@ import torch
 from crosscard.integrations.peft.base import Base, Quantised
 from crosscard.integrations.peft.copies import AdapterCopy
 from crosscard.policy.adapter import A, AdapterTensors, B
-from crosscard.sync.modules import kinds_in
 from crosscard.sync.weights import is_sharded
 from crosscard.trainer.scoring import language_model
 
@@ -30,13 +29,17 @@ class NotAnAdapter(Exception):
     """The model computes more than its base and one plain LoRA adapter. The message says what."""
 
 
-def has_adapters(model: torch.nn.Module) -> bool:
-    """Whether PEFT has put layers of its own into `model`."""
+def tuner_layers() -> tuple[type, ...]:
+    """The kinds of layer that PEFT may have put into a model."""
     if "peft" not in sys.modules:
-        return False
+        return ()
     from peft.tuners.tuners_utils import BaseTunerLayer
 
-    return any(issubclass(kind, BaseTunerLayer) for kind in kinds_in(model))
+    return (BaseTunerLayer,)
+
+
+def has_adapters(model: torch.nn.Module) -> bool:
+    return bool(kinds := tuner_layers()) and any(isinstance(layer, kinds) for layer in model.modules())
 
 
 class Adapter:

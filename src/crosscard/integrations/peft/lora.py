@@ -8,12 +8,13 @@ from typing import Any, TypeVar
 import torch
 
 from crosscard.errors import DeadlineError, MismatchError, PeerLostError, UsageError, tag, untagged
-from crosscard.integrations.peft.adapter import Adapter, NotAnAdapter, has_adapters
+from crosscard.integrations.peft.adapter import Adapter, NotAnAdapter, has_adapters, tuner_layers
 from crosscard.integrations.peft.base import Base
 from crosscard.policy.adapter import AdapterTensors
 from crosscard.policy.base import BaseAnswer
 from crosscard.protocol import ReadBase
 from crosscard.sync.format.manifest import parse_dtype, some
+from crosscard.sync.modules import plain_state_of
 from crosscard.sync.sender.source import Weights
 from crosscard.text import printable
 from crosscard.trainer import effect, scoring
@@ -44,6 +45,8 @@ class LoraConverter(Converter):
         return self._takes(model, merges=False) and self._newcomers(model, merges=False) is not None
 
     def convert(self, weights: Weights) -> Weights:
+        if isinstance(weights, torch.nn.Module) and not (self._adapter or self._merged):
+            weights = plain_state_of(unwrapped(weights), unless=tuner_layers()) or weights  # one walk in place of two
         if isinstance(weights, torch.nn.Module) and self._takes(model := unwrapped(weights)):
             if self._adapter is not None and (tensors := self._alone(model, self._adapter)) is not None:
                 return tensors
