@@ -90,9 +90,9 @@ class Names:
         """What is not a pair with a name passes as it is, for the sender to refuse."""
         origins: dict[str, str] = {}
         for item in items:
-            if not (isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[0], str)):
+            if not (isinstance(item, (tuple, list)) and len(item) == 2 and isinstance(item[0], str)):
                 yield item
-            elif (name := self.name_of(item[0])) is not None:
+            elif (name := self._sent_as.get(item[0]) or self.name_of(item[0])) is not None:
                 if (first := origins.setdefault(name, item[0])) != item[0]:
                     raise UsageError(f"{first!r} and {item[0]!r} would both be sent as {name!r}. Check `rename`.")
                 yield name, item[1]

@@ -109,9 +109,10 @@ class Outlet:
 
     def acquire(self) -> int:
         """A slot that no receiver is reading."""
-        started = time.perf_counter()
-        self._until(lambda: bool(self._free), self._holds_up)
-        self.seconds["wait"] += time.perf_counter() - started
+        if not self._free:
+            started = time.perf_counter()
+            self._until(lambda: bool(self._free), self._holds_up)
+            self.seconds["wait"] += time.perf_counter() - started
         return self._free.pop()
 
     def give_back(self, slot: int) -> None:

@@ -146,7 +146,8 @@ class Source:
             if name in seen:
                 raise MismatchError(f"The name {name!r} appears twice. Give each tensor once.")
             seen.add(name)
-            check_shape(name, tensor.shape, spec.shape)
+            if tensor.shape != spec.shape:
+                check_shape(name, tensor.shape, spec.shape)
             yield spec.tied_to or name, tensor
             del item, tensor
             asked = time.perf_counter()

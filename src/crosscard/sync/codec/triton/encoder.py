@@ -4,7 +4,6 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
-from itertools import cycle
 from typing import NamedTuple
 
 import torch
@@ -14,11 +13,12 @@ from crosscard.sync.codec.interface import MAX_SHARE, Encoder, Job, Sink, Tally,
 from crosscard.sync.codec.recomputed import Recomputed
 from crosscard.sync.codec.recorder import Recorder
 from crosscard.sync.codec.tensor_bytes import stage
+from crosscard.sync.codec.triton.counters import Counter, Counters
 from crosscard.sync.codec.triton.pace import Pace
 from crosscard.sync.codec.triton.recomputer import Recomputer
 from crosscard.sync.codec.triton.stages import Stages
 from crosscard.sync.codec.triton.streamer import Streamer
-from crosscard.sync.codec.triton.tables import AS_IS, CanCast, Counter, Place, Tables
+from crosscard.sync.codec.triton.tables import AS_IS, CanCast, Place, Tables
 from crosscard.sync.device import Device, reached
 from crosscard.sync.flat import as_tensor
 from crosscard.sync.format.checksum import Totals
@@ -84,8 +84,7 @@ class FusedEncoder(Encoder):
         super().__init__(image, device)
         self._tables = Tables(image, device, can_cast)
         self._unflagged = True
-        self._counters = [Counter(device) for _ in range(_IN_FLIGHT)]
-        self._next_counter = cycle(self._counters)
+        self._counters = Counters(device)
         self._stages = Stages(image, device)
         self._places: object = None
         self._parked: list[tuple[int, torch.Tensor]] | None = None
@@ -173,7 +172,6 @@ class FusedEncoder(Encoder):
                 else:
                     self._send_dense(part, sink, job if held else job.without_baseline())
                 self._advance(sink, job, tally, busy=span.stage)
-        self._fetch(job)  # every block has been summed, whatever remains to be sent
         self._advance(sink, job, tally, busy=None)
         return self._end(tally, compared, sink, job)
 
@@ -184,7 +182,7 @@ class FusedEncoder(Encoder):
     def _end(self, tally: Tally, compared: int, sink: Sink, job: Job) -> Tally:
         if compared * 8 >= self.image.blocks > 0:  # a few small tensors say little of the next version
             self._pace.end(tally.changes, compared)
-        if not self._fetched:  # blocks that found no room have been read again
+        if not self._fetched:
             self._fetch(job)
         if job.finite:
             tally.not_finite = self._tables.flagged(sink.wait)
@@ -197,8 +195,10 @@ class FusedEncoder(Encoder):
         while todo or any(launch.span.stage is not busy for launch in launches):
             if todo and len(launches) < _IN_FLIGHT and not (launches and reached(launches[0].counter.fetched)):
                 self._launch(todo.popleft(), sink, job)
-            else:
-                self._settle(launches.popleft(), sink, job, tally)
+                continue
+            if busy is None and len(launches) == 1 and not todo:  # the host has time while the last kernel runs
+                self._fetch(job)
+            self._settle(launches.popleft(), sink, job, tally)
 
     def _launch(self, span: _Span, sink: Sink, job: Job) -> None:
         # Where dense frames are likely, only count: a long span then costs one launch, and lists nothing in vain.
@@ -210,8 +210,7 @@ class FusedEncoder(Encoder):
             self._todo.appendleft(span._replace(first=span.first + blocks, blocks=span.blocks - blocks))
             span = span._replace(blocks=blocks)
         slot, capacity = sink.acquire(), 0 if only_count else delta_capacity(span.blocks)
-        tables, counter, out = self._tables, next(self._next_counter), sink.buffers[slot]
-        counter.on_card.zero_()
+        tables, counter, out = self._tables, self._counters.take(), sink.buffers[slot]
         options, compared, self._fetched = (counter.on_card, capacity, int(job.xor)), span.blocks, False
         if span.recomputer:
             compared = self._launch_pieces(span, span.recomputer, out, options)

@@ -15,12 +15,13 @@ from crosscard.sync.codec.baseline import Baseline
 from crosscard.sync.codec.interface import Job, Sink, Tally
 from crosscard.sync.codec.tensor_bytes import FLOATS
 from crosscard.sync.codec.triton import kernels
+from crosscard.sync.codec.triton.counters import Counter, Counters
 from crosscard.sync.codec.triton.pace import Pace
 from crosscard.sync.codec.triton.stages import Stages
-from crosscard.sync.codec.triton.tables import AS_IS, Counter, Tables
-from crosscard.sync.device import reached
+from crosscard.sync.codec.triton.tables import AS_IS, Tables
+from crosscard.sync.device import Event, reached
 from crosscard.sync.flat import UNWRAPPED, as_tensor
-from crosscard.sync.format.frames import MAX_DELTA_BLOCKS, delta_capacity, delta_size
+from crosscard.sync.format.frames import delta_capacity, delta_size
 from crosscard.sync.format.image import BLOCK, WORDS
 from crosscard.sync.messages import Frame
 
@@ -39,31 +40,29 @@ class _Batch:
     """Where it stands. It grows up to `limit`."""
     limit: int
     snapshot: torch.Tensor
-    listed: torch.Tensor
-    """A frame with the longest header, as its length is not known until it ends."""
+    slot: int
+    """Its frame has the header of a batch that reaches `limit`."""
+    capacity: int
     marks: torch.Tensor
     counter: Counter
 
 
 class Streamer:
-    """Encodes one version against a baseline that holds all of it. The second stage has the memory for two batches."""
+    """Encodes one version against a baseline that holds all of it. The second stage has the marks of two batches."""
 
-    def __init__(
-        self, tables: Tables, stages: Stages, counters: list[Counter], pace: Pace, sink: Sink, job: Job
-    ) -> None:
+    def __init__(self, tables: Tables, stages: Stages, counters: Counters, pace: Pace, sink: Sink, job: Job) -> None:
         self._tables, self._stages, self._pace, self._sink, self._job = tables, stages, pace, sink, job
-        quarters = stages.buffers[1].chunk(4)
-        self._memory = cycle(zip(quarters[:2], quarters[2:], counters, strict=False))
-        self._room = min(MAX_DELTA_BLOCKS, len(quarters[0]) // _MARK_BYTES)
+        halves = stages.buffers[1].chunk(2)
+        self._counters, self._marks = counters, cycle(halves)
+        self._room = len(halves[0]) // _MARK_BYTES
         """The most blocks in a batch."""
-        self._capacity = min(delta_capacity(self._room), len(quarters[0]) // 4 - 2 * self._room)
         self._counting: deque[_Batch] = deque()
         self.tally = Tally()
         self.compared = 0
 
     def compare(self, entries: Iterable[tuple[int, torch.Tensor]], baseline: Baseline) -> None:
         """Launch for each tensor. This loop sets the pace of a stream, so it looks up and builds little."""
-        tables, stages, room, capacity = self._tables, self._stages, self._room, self._capacity
+        tables, stages = self._tables, self._stages
         starts, pointer = tables.image.starts, tables.plain.encode.pointer
         rows, owners, sums = map(pointer, (tables.entries, tables.owners, tables.totals.sums))
         xor, mark, stage = int(self._job.xor), kernels.MARK.value, stages.buffers[0]
@@ -77,7 +76,7 @@ class Streamer:
             while block < end:
                 if batch is None or not block == batch.end < batch.limit:
                     batch = self._begin(batch, block, baseline)
-                    memory = batch.snapshot, batch.listed, batch.counter.on_card, batch.marks
+                    memory = batch.snapshot, self._sink.buffers[batch.slot], batch.counter.on_card, batch.marks
                     snapshot, listed, counter, marks = map(pointer, memory)
                 blocks, earlier = (end if end < batch.limit else batch.limit) - block, block - batch.first
                 if not in_place:
@@ -85,8 +84,8 @@ class Streamer:
                     stages.copy(index, tensor, 0, (block - start) * BLOCK, blocks)
                 launch(
                     blocks, rows, owners, pointer(tensor if in_place else stage), start if in_place else block,
-                    snapshot, sums, listed, block, counter, capacity, xor,
-                    earlier, room - earlier - blocks, earlier, marks, mark, source or AS_IS, *constants,
+                    snapshot, sums, listed, block, counter, batch.capacity, xor,
+                    earlier, batch.limit - block - blocks, earlier, marks, mark, source or AS_IS, *constants,
                 )  # fmt: skip
                 batch.end = block = block + blocks
                 until_look -= blocks
@@ -106,9 +105,9 @@ class Streamer:
         if len(self._counting) == 2:  # its memory is next
             self._settle(self._counting.popleft())
         limit = min(first + min(self._room, self._pace.blocks), baseline.run(first)[0], self._tables.image.blocks)
-        listed, marks, counter = next(self._memory)
-        counter.on_card.zero_()
-        return _Batch(first, first, limit, as_tensor(baseline.blocks(first, limit - first)), listed, marks, counter)
+        snapshot, capacity = as_tensor(baseline.blocks(first, limit - first)), delta_capacity(limit - first)
+        slot, counter = self._sink.acquire(), self._counters.take()
+        return _Batch(first, first, limit, snapshot, slot, capacity, next(self._marks), counter)
 
     def _end(self, batch: _Batch | None) -> None:
         if batch:
@@ -128,14 +127,16 @@ class Streamer:
         count = batch.counter.read(sink.wait)
         self.tally.changes += count
         if self._pace.note(count, blocks):
+            sink.give_back(batch.slot)
             self._tables.send_dense(range(batch.first, batch.end), batch.snapshot, batch.first, None, sink)
             return
-        slot, size = sink.acquire(), delta_size(blocks, min(count, self._capacity))
-        if size:
-            parts = batch.listed[: 8 * blocks], batch.listed[8 * self._room :][: size - 8 * blocks]
-            torch.cat([part.view(torch.int32) for part in parts], out=sink.buffers[slot][:size].view(torch.int32))
-        self._ship(Frame(slot, self._job.kind, batch.first, blocks, size))
-        if count > self._capacity:
+        size, written = delta_size(blocks, min(count, batch.capacity)), None
+        if size and (gap := 8 * (batch.limit - batch.end)):  # the stream went elsewhere, so the header is shorter
+            frame = sink.buffers[batch.slot]
+            frame[8 * blocks : size] = frame[8 * blocks + gap : size + gap].clone()
+            written = self._tables.device.record_event()
+        self._ship(Frame(batch.slot, self._job.kind, batch.first, blocks, size), written)
+        if count > batch.capacity:
             for first in range(batch.first, batch.end, step := self._pace.blocks):
                 self._resend(batch, first, min(step, batch.end - first))
 
@@ -155,6 +156,6 @@ class Streamer:
             else:
                 sink.give_back(slot)
 
-    def _ship(self, frame: Frame) -> None:
-        self._sink.ship(frame, self._tables.device.record_event())
+    def _ship(self, frame: Frame, written: Event = None) -> None:
+        self._sink.ship(frame, written)
         self.tally.deltas += 1

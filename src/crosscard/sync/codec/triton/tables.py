@@ -39,25 +39,6 @@ class Place(NamedTuple):
     table: int = 0
 
 
-class Counter:
-    """A count of changes that kernels add to, and its way to the host."""
-
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        self.on_card, self._on_host = device.empty(1, torch.int32), device.host_empty(1, torch.int32)
-        self.fetched: Event = None
-
-    def fetch(self) -> None:
-        """Bring it down once the kernels launched so far have run, without holding up later ones."""
-        with self._device.side_stream(self._device.record_event(), "counts"):
-            self._on_host.copy_(self.on_card, non_blocking=True)
-            self.fetched = self._device.record_event()
-
-    def read(self, wait: Callable[[Event], None]) -> int:
-        wait(self.fetched)
-        return int(self._on_host)
-
-
 class Kernels(NamedTuple):
     """The two encoding kernels, compiled to cast to one dtype and perhaps look up codes, or to do neither."""
 
