@@ -243,6 +243,10 @@ class Expect(Message, frozen=True):
     """Whether the trainer can send it again."""
 
 
+class Soon(Message, frozen=True):
+    """A sync is about to begin. It needs no answer."""
+
+
 class Ask(Message, frozen=True):
     """A trainer's call to an agent."""
 

@@ -239,14 +239,37 @@ def test_an_engine_that_fails_in_its_own_words_is_a_lost_server(connect, moment)
         sync.send(version(0))
 
 
+def test_a_server_hears_of_a_sync_before_the_trainer_reads_its_weights(connect):
+    def weights():
+        wait_until(warned.is_set)
+        yield from version(1).items()
+
+    sync, (server,) = connect("one")
+    sync.send(version(0))
+    server.engine.look_ahead = (warned := threading.Event()).set
+    sync.send(weights(), manifest(version(1)))
+    assert server.holds(1)
+
+
+def test_a_look_ahead_does_not_vouch_for_a_manifest_that_came_after_it(monkeypatch):
+    target, looks = (server := Server("any")).worker.target, []
+    server.kill()
+    monkeypatch.setattr(target, "_inspect", lambda: looks.append(None))
+    for between, expected in (lambda: None, 1), (lambda: target.accept(manifest_of(version(0))), 2):
+        looks.clear()
+        target.check_ahead(lambda: True)
+        between()
+        target.check()
+        assert len(looks) == expected
+
+
 def test_a_worker_that_is_shut_down_while_it_stages_is_a_lost_server(connect):
     def shut_down():
-        wait_until(staging.is_set)
+        wait_until(lambda: not server.worker._receiver._connection.idle)
         server.worker.close()
 
     sync, (server,) = connect("one")
     sync.send(version(0))
-    server.worker._stager._on_stage = (staging := threading.Event()).set
     with pytest.raises(PeerLostError):
         sync.send(stream(version(1), shut_down), manifest(version(1)))
 

@@ -5,7 +5,7 @@ import msgspec
 from crosscard import errors
 from crosscard.text import printable
 
-PROTOCOL = 4
+PROTOCOL = 5
 
 _SHARED_ERRORS = (errors.ChecksumError, errors.MismatchError, errors.ProtocolError, errors.UsageError)
 

@@ -123,6 +123,7 @@ class ModelTarget(Target):
 
     def accept(self, manifest: Sequence[TensorSpec], whole: bool = True) -> dict[str, torch.dtype]:
         """Unless it is to be `whole`, the manifest may leave layers out, which then stay as they are."""
+        self._undisturbed = None
         self._check_writable()
         if (list(manifest), whole) != self._manifest or (self._places and self._places.moved()):
             loader = self._loader

@@ -49,6 +49,10 @@ class Engine(ABC):
     def resume(self) -> None:
         """Generate again, even if a pause is still draining."""
 
+    def look_ahead(self) -> None:
+        """From any thread, with no wait: a sync is about to begin."""
+        return
+
     def is_orphaned(self) -> bool:
         """From any thread: whether it has outlived its front end, so that no request can reach it."""
         return False

@@ -16,16 +16,11 @@ _LOOK_SECONDS = 0.5
 class Stager:
     """Takes turns at `receiver` with the server's own thread, which alone may touch the model.
 
-    `attempt` runs a call and reports its error. `on_stage` is called as a version begins to arrive, and must not wait.
+    `attempt` runs a call and reports its error.
     """
 
-    def __init__(
-        self,
-        receiver: Receiver,
-        attempt: Callable[[Callable[[], None]], object],
-        on_stage: Callable[[], None],
-    ) -> None:
-        self._receiver, self._attempt, self._on_stage = receiver, attempt, on_stage
+    def __init__(self, receiver: Receiver, attempt: Callable[[Callable[[], None]], object]) -> None:
+        self._receiver, self._attempt = receiver, attempt
         self._turn = threading.Lock()
         self._handed_back = threading.Event()
         self._next: socket.socket | None = None
@@ -63,4 +58,4 @@ class Stager:
                 poller.poll(1000 * _LOOK_SECONDS)
 
     def _stage(self) -> None:
-        self._next = self._receiver.stage(self._on_stage)
+        self._next = self._receiver.stage()

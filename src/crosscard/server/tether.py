@@ -17,7 +17,7 @@ from crosscard.link.address import Address, default_address
 from crosscard.link.channel import Channel
 from crosscard.link.dialer import authenticate, knock
 from crosscard.link.waiting import Waiter, start_daemon
-from crosscard.protocol import Answer, Ask, Call, Commit, Expect, Join, Reply, Status, Version
+from crosscard.protocol import Answer, Ask, Call, Commit, Expect, Join, Reply, Soon, Status, Version
 from crosscard.server.engine import Engine
 from crosscard.text import printable
 
@@ -161,8 +161,10 @@ class Tether:
                 continue
             if isinstance(message, Expect):
                 self._expected = message
-                continue
-            self._answer(channel, channel.narrow(message, Ask).call)
+            elif isinstance(message, Soon):
+                self._agent.engine.look_ahead()
+            else:
+                self._answer(channel, channel.narrow(message, Ask).call)
 
     def _answer(self, channel: Channel, call: Call) -> None:
         def reply(answer: Answer) -> None:

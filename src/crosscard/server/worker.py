@@ -84,7 +84,7 @@ class Worker:
             self.close()
             target.replica, self.takes_adapters = request.replica, request.adapter
             self._receiver, self._dialled = Receiver(dial.address, target, request.timeout, token=dial.token), dial
-            self._stager = Stager(self._receiver, self.attempt, self._staging) if stages else None
+            self._stager = Stager(self._receiver, self.attempt) if stages else None
         self._use(self._receiver.prepare)
 
     def receive(self) -> None:
@@ -170,9 +170,6 @@ class Worker:
 
     def _write(self, call: Commit) -> None:
         self.receive()
-
-    def _staging(self) -> None:
-        """A version has begun to arrive. This runs on the stager's thread, and must not wait."""
 
 
 def _check_listening(address: Address) -> None:

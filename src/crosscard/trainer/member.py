@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 from crosscard.errors import CrosscardError
 from crosscard.link.channel import Channel
 from crosscard.link.waiting import Waiter
-from crosscard.protocol import Answer, Ask, Expect, LinkCall, Reply, Version, joined
+from crosscard.protocol import Answer, Ask, Expect, LinkCall, Reply, Soon, Version, joined
 from crosscard.trainer.server import Server
 
 S = TypeVar("S", bound=Server)
@@ -65,6 +65,12 @@ class Member(Generic[S]):
         links, self.links, self.replica, self.proved = self.links, (), "", None
         for link in links:
             link.channel.close()
+
+    def forewarn(self) -> None:
+        """An idle server then looks at its model while the trainer looks at its own."""
+        for link in self.links:
+            with suppress(CrosscardError):  # which the sync will find
+                link.channel.send(Soon())
 
     def begin(self, call: LinkCall) -> None:
         self._answers = {}

@@ -220,6 +220,8 @@ class Sync(ABC, Generic[S]):
             self._handle.settle()
 
     def _source(self, weights: Weights) -> Source:
+        for member in self._fleet.members:
+            member.forewarn()
         with self._giving_up():
             converted = self.converter.convert(weights)
         return Source(converted)

@@ -41,6 +41,8 @@ class CoreEngine(Engine):
         """The guard has been passed, or the agent itself resumes."""
         self.turns = 0
         """Grows whenever an engine that had nothing to do might go on to touch the model."""
+        self.look: Callable[[Callable[[], bool]], object] | None = None
+        """What an idle engine does ahead of a sync. It is given a way to ask, later, whether all is still as it was."""
         self.has_bare_requests = False
         """Whether one that asks for the policy was given no adapter, as the version had none."""
 
@@ -75,18 +77,14 @@ class CoreEngine(Engine):
         self._core.input_queue.put_nowait((TURN, attempt))
         return done.result(MAX_TIMEOUT)
 
-    def if_idle(self, look: Callable[[Callable[[], bool]], object]) -> None:
-        """From any thread, have the engine's own call `look`, unless it has work. It must raise nothing.
-
-        `look` is given a way to ask, later, whether the engine has done nothing since.
-        """
-
+    def look_ahead(self) -> None:
         def attempt() -> None:
             turns = self.turns
-            if not self._core.has_work():
-                look(lambda: self.turns == turns)
+            if self.look and not self._core.has_work():
+                self.look(lambda: self.turns == turns)
 
-        self._core.input_queue.put_nowait((TURN, attempt))
+        if self.look:
+            self._core.input_queue.put_nowait((TURN, attempt))
 
     def is_paused(self) -> bool:
         return bool(self._core.is_scheduler_paused())

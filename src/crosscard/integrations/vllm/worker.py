@@ -1,7 +1,7 @@
 """One vLLM worker's end of the sync."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -60,6 +60,8 @@ class VLLMWorker(Worker):
     def connect(self, dial: Dial, stages: bool = True) -> None:
         self._end_update()
         super().connect(dial, stages)
+        if engine.here is not None:
+            engine.here.look = self._check_ahead
 
     def fall_asleep(self, tags: set[str], discards: bool) -> None:
         self.target.asleep |= tags
@@ -136,9 +138,9 @@ class VLLMWorker(Worker):
         finally:
             runner.update(hidden)
 
-    def _staging(self) -> None:
-        if engine.here is not None and not self.takes_adapters:
-            engine.here.if_idle(lambda undisturbed: self.attempt(partial(self.target.check_ahead, undisturbed)))
+    def _check_ahead(self, undisturbed: Callable[[], bool]) -> None:
+        if self._receiver is not None and not self.takes_adapters:
+            self.attempt(partial(self.target.check_ahead, undisturbed))
 
     def _end_update(self) -> None:
         """End an update that is open, as a lost trainer may leave one."""

@@ -4,7 +4,7 @@ import dataclasses
 import os
 import socket
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from itertools import chain
 
 import torch
@@ -89,13 +89,12 @@ class Receiver(Side):
 
         self._call(prepare)
 
-    def stage(self, begun: Callable[[], None] = lambda: None) -> socket.socket | None:
+    def stage(self) -> socket.socket | None:
         """If the sender has begun to stage a version, keep its frames for `commit`. The weights may be in use.
 
         Returns the socket that is readable when this is next worth calling. Otherwise another call is due first.
-        `begun` is called before the wait for the first frame.
         """
-        return self._call(lambda: self._stage(begun))
+        return self._call(self._stage)
 
     def commit(self) -> Report:
         """`receive`, for the version that is staged. With none, it fails at once."""
@@ -105,7 +104,7 @@ class Receiver(Side):
         connection.staged = False
         return self._call(lambda: self._receive(connection, inlet))
 
-    def _stage(self, begun: Callable[[], None]) -> socket.socket | None:
+    def _stage(self) -> socket.socket | None:
         connection = self._connection
         if connection is None or connection.inlet is None or (connection.early and not connection.staged):
             return None
@@ -125,7 +124,7 @@ class Receiver(Side):
             raise ProtocolError("The sender began a version before it offered a manifest.")
         connection.idle = False
         with self._use(connection.device):
-            connection.subscriber.stage(connection.channel, connection.inlet, begun)
+            connection.subscriber.stage(connection.channel, connection.inlet)
         connection.early, connection.staged = Begin(message.checksum), True
         return connection.channel.socket
 

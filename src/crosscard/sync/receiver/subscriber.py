@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 
 import numpy as np
@@ -71,13 +71,12 @@ class Subscriber:
         if device.is_card:
             kernel_fault(device.where, "receiver")  # compile now, not while a server is paused
 
-    def stage(self, channel: Channel, inlet: Inlet, begun: Callable[[], None] = lambda: None) -> None:
+    def stage(self, channel: Channel, inlet: Inlet) -> None:
         """Keep the version's first frames for `receive`. The target is not called, so it may be in use meanwhile."""
         inlet.seconds = {}
         with self._device.side_stream(None, "staging"):  # never behind the server's own work
             self._area = self._area or StagingArea(self.image, self._device)
             channel.send(Room(self._area.size))
-            begun()
             first = channel.next("send the first frame")
             deque(inlet.frames(first, self.image.blocks, self._tabulate, self._area.place), maxlen=0)
             inlet.wait(self._device.record_event())
