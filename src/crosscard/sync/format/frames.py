@@ -15,7 +15,7 @@ from crosscard.sync.messages import Frame
 SLOTS = 6
 SLOT_BYTES = 16 << 20
 SLOT_BLOCKS = SLOT_BYTES // BLOCK
-MAX_DELTA_BLOCKS = 1 << 16
+MAX_DELTA_BLOCKS = 1 << 17
 
 Bytes = NDArray[np.uint8]
 Changes = tuple[NDArray[np.int32], NDArray[np.uint16]]
