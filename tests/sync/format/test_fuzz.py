@@ -18,7 +18,7 @@ from crosscard.sync import messages
 from crosscard.sync.codec import make_writer
 from crosscard.sync.codec.placed import place
 from crosscard.sync.device import Device
-from crosscard.sync.format.frames import SLOT_BYTES, SLOTS, check_frame, read_changes, write_changes
+from crosscard.sync.format.frames import MAX_DELTA_BLOCKS, SLOT_BYTES, SLOTS, check_frame, read_changes, write_changes
 from crosscard.sync.format.image import BLOCK, WORDS, Image
 from crosscard.sync.format.manifest import TensorSpec, parse_manifest
 from crosscard.sync.format.packing import pack, unpack
@@ -89,6 +89,17 @@ def delta(random):
     return payload[: write_changes(payload, BLOCKS, changes)], changes
 
 
+def test_the_longest_delta_keeps_its_first_and_last_word_when_packed():
+    changes = np.array([0, MAX_DELTA_BLOCKS * WORDS - 1], np.int32), np.array([1, 0xFFFF], np.uint16)
+    slot = np.zeros(SLOT_BYTES, np.uint8)
+    size = write_changes(slot, MAX_DELTA_BLOCKS, changes)
+    packed = pack(slot[:size], MAX_DELTA_BLOCKS)
+    slot[:] = 0
+    slot[: len(packed)] = list(packed)
+    unpack(slot, Frame(0, "delta", 0, MAX_DELTA_BLOCKS, size, len(packed)))
+    assert np.array_equal(read_changes(slot[:size], MAX_DELTA_BLOCKS), changes)
+
+
 def test_messages_survive_any_split():
     stream = b"".join(map(framed, SAMPLES[:-1]))
     for step in 1, 7, 9, 100:
@@ -133,7 +144,7 @@ def test_manifests():
 
 def test_a_frame_that_passes_lies_within_the_ring_and_the_image():
     random, passed = np.random.default_rng(0), 0
-    counts = [0, 0, 1, 1, 2, 7, SLOTS, 99, 100, 101, 2**16 + 1, 2**31, 2**63]
+    counts = [0, 0, 1, 1, 2, 7, SLOTS, 99, 100, 101, MAX_DELTA_BLOCKS + 1, 2**31, 2**63]
     sizes = [0, 0, 8, 12, 13, 20, BLOCK, 2 * BLOCK, SLOT_BYTES, SLOT_BYTES + 4, 2**32 + 12]
     for picks in random.integers(0, 2**30, (20_000, 6)).tolist():
         slot, first, blocks = (counts[pick % len(counts)] for pick in picks[:3])
