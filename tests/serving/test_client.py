@@ -265,11 +265,14 @@ def test_a_look_ahead_does_not_vouch_for_a_manifest_that_came_after_it(monkeypat
 
 def test_a_worker_that_is_shut_down_while_it_stages_is_a_lost_server(connect):
     def shut_down():
-        wait_until(lambda: not server.worker._receiver._connection.idle)
+        wait_until(staging.is_set)
         server.worker.close()
 
     sync, (server,) = connect("one")
     sync.send(version(0))
+    subscriber, staging = server.worker._receiver._connection.subscriber, threading.Event()
+    stage = subscriber.stage
+    subscriber.stage = lambda *arguments: staging.set() or stage(*arguments)
     with pytest.raises(PeerLostError):
         sync.send(stream(version(1), shut_down), manifest(version(1)))
 
